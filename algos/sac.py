@@ -1,0 +1,880 @@
+# /// script
+# requires-python = ">=3.11,<3.15"
+# dependencies = [
+#     "filelock==4.7.0",
+#     "gymnasium[classic-control]==1.4.0",
+#     "imageio[ffmpeg]==2.39.0",
+#     "numpy==2.4.6; python_version < '3.12'",
+#     "numpy==2.5.5; python_version >= '3.12'",
+#     "psutil==7.2.2",
+#     "tensorboard==2.22.0",
+#     "torch==2.16.0",
+#     "tqdm==4.70.2",
+#     "tyro==1.0.17",
+# ]
+# ///
+"""Soft Actor-Critic (SAC) in torch, for bounded continuous actions.
+
+A stochastic actor maximises return plus alpha times its entropy, judged by the lesser of two
+critics. The temperature alpha is tuned to hold the entropy at -1 for each action dimension.
+
+    y = r + gamma * (1 - terminated) * (min Q_target(s', a') - alpha * log pi(a' | s')),  a' ~ pi(s')
+    critics: minimise (Q1(s, a) - y)^2 + (Q2(s, a) - y)^2
+    actor: minimise alpha * log pi(a | s) - min Q(s, a),  a ~ pi(s)
+
+Paper: Haarnoja et al. 2018, https://arxiv.org/abs/1812.05905. Departures from it: the learning
+rates are higher, and entropy is measured on [-1, 1], so the env's action units don't matter.
+
+    python sac.py --env-id Pendulum-v1
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copy
+import ctypes
+import dataclasses
+import functools
+import hashlib
+import importlib.metadata
+import importlib.util
+import itertools
+import json
+import math
+import os
+import re
+import sys
+import time
+import uuid
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import IO, Any, Literal, NamedTuple
+
+import filelock
+import gymnasium as gym
+import imageio.v2 as imageio
+import numpy as np
+import psutil
+import torch
+import tyro
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.plugins.text.summary_v2 import text_pb
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch import Tensor, nn
+from tqdm import tqdm
+
+ACTION_KINDS = ("bounded",)
+
+
+@dataclasses.dataclass(frozen=True)
+class Args:
+    env_id: str = "Pendulum-v1"  # A registered id, or module:Id-v0 for an env of your own
+    total_timesteps: int = 8000  # Transitions over all envs. MuJoCo needs 1000000
+    num_envs: int = 1  # Envs stepped side by side
+    buffer_size: int = 1_000_000  # Transitions kept for replay
+    learning_starts: int = 1000  # Transitions of uniform random actions before the first update
+    train_frequency: int = 1  # Transitions between rounds of updates
+    gradient_steps: int = 1  # Critic updates in a round, each on a batch of its own
+    batch_size: int = 256  # Transitions in a batch
+    policy_lr: float = 1e-3  # Adam's step size for the actor
+    q_lr: float = 1e-3  # Adam's step size for the critics and the temperature
+    gamma: float = 0.99  # Discount factor
+    tau: float = 0.005  # The share of the way to its network that a target moves
+    policy_frequency: int = 1  # Every this many critic updates, the actor takes as many steps
+    target_network_frequency: int = 1  # Critic updates between moves of the targets
+    alpha: float = 0.2  # The temperature, or its first value if it is tuned
+    autotune: bool = True  # Tune the temperature
+    hidden_sizes: tuple[int, ...] = (256, 256)  # Layer widths of every network
+    log_frequency: int = 100  # Transitions between logged losses
+    checkpoint_frequency: int = 5000  # Transitions between checkpoints; 0 for the last one only
+
+    seed: int = 1  # Every random stream derives from this
+    env_backend: Literal["gymnasium", "gymnasium-async", "envpool"] = "gymnasium"  # What steps the envs
+    env_kwargs: str = "{}"  # JSON passed to the env, such as '{"max_episode_steps": 200}'
+    exp_name: str = Path(__file__).stem  # Part of the default folder's name
+    run_dir: str | None = None  # The run's folder (default: a new one in runs/). A run in it goes on
+    save_model: bool = True  # Write checkpoints
+    eval_episodes: int = 10  # Episodes in an evaluation; 0 for none
+    eval_frequency: int = 0  # Transitions between evaluations; 0 for the last one only
+    eval_max_steps: int = 30_000  # An evaluation episode is cut off here
+    capture_video: bool = False  # Film the last evaluation into the run's videos/
+    log_info: tuple[str, ...] = ()  # Keys of the step info to log for each episode
+    track: bool = False  # Log to Weights & Biases too
+    wandb_project_name: str = "plainrl"  # The W&B project
+    wandb_entity: str | None = None  # The W&B user or team
+
+    cuda: bool = True  # Use a GPU if there is one
+    torch_deterministic: bool = True  # Keep cuDNN to its repeatable routines
+    torch_threads: int = 1  # CPU threads. More than 1 pays only for wide networks
+    compile: bool = False  # Compile the update, with CUDA graphs on a GPU
+
+    def __post_init__(self) -> None:
+        check_flags(
+            self,
+            positive="buffer_size train_frequency gradient_steps batch_size policy_frequency hidden_sizes log_frequency"
+            " target_network_frequency",
+            fractions="gamma tau",
+        )
+        require(self.alpha or not self.autotune, "--alpha 0 can't be tuned: raise it, or add --no-autotune.")
+
+
+# ---- Maths ----
+
+
+def squashed_gaussian(means: Tensor, log_stds: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """a = tanh(u) for u = mean + std * noise, and log pi(a) = log N(u) - log(1 - tanh(u)^2).
+
+    The last term is written as 2 (log 2 - u - softplus(-2u)), which stays exact where tanh rounds to 1.
+    Each is (batch, dimensions) -> (batch, dimensions), (batch,).
+    """
+    unsquashed = means + torch.exp(log_stds) * noise
+    log_densities = -0.5 * noise**2 - log_stds - 0.5 * math.log(2 * math.pi)
+    log_slopes = 2 * (math.log(2) - unsquashed - nn.functional.softplus(-2 * unsquashed))
+    return torch.tanh(unsquashed), (log_densities - log_slopes).sum(-1)
+
+
+def soft_values(first_values: Tensor, second_values: Tensor, log_densities: Tensor, alpha: Tensor) -> Tensor:
+    """min(Q1(s, a), Q2(s, a)) - alpha log pi(a | s), which the actor maximises. All but alpha are (batch,)."""
+    return torch.minimum(first_values, second_values) - alpha * log_densities
+
+
+def soft_q_target(rewards: Tensor, terminated: Tensor, next_soft_values: Tensor, gamma: float) -> Tensor:
+    """y = r + gamma V_soft(s'), or r alone if terminated. All arrays are (batch,)."""
+    return rewards + gamma * ~terminated * next_soft_values
+
+
+def temperature_loss(alpha: Tensor, log_densities: Tensor, target_entropy: float) -> Tensor:
+    """alpha (entropy - target): alpha falls while the entropy is above its target. (), (batch,) -> ()."""
+    return alpha * (-log_densities.mean() - target_entropy)
+
+
+# ---- Networks ----
+
+
+def relu_network(sizes: Sequence[int]) -> nn.Sequential:
+    """Weights uniform within 1 / sqrt(inputs), and zero biases."""
+    layers: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise(sizes):
+        linear = nn.Linear(inputs, outputs)
+        nn.init.uniform_(linear.weight, -(inputs**-0.5), inputs**-0.5)
+        nn.init.zeros_(linear.bias)
+        layers += [linear, nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers[:-1])
+
+
+class GaussianActor(nn.Module):
+    def __init__(self, hidden_sizes: Sequence[int], spaces: Spaces) -> None:
+        super().__init__()
+        self.layers = relu_network([spaces.observation_size, *hidden_sizes, 2 * spaces.action_size])
+
+    def forward(self, observations: Tensor) -> tuple[Tensor, Tensor]:
+        """Means, and log deviations within [-5, 2]. Both are (batch, dimensions)."""
+        means, spreads = self.layers(observations).chunk(2, -1)
+        return means, -1.5 + 3.5 * spreads.tanh()
+
+
+class Temperature(nn.Module):
+    def __init__(self, first_value: float) -> None:
+        super().__init__()
+        self.first_value, self.log_factor = first_value, nn.Parameter(torch.zeros(()))
+
+    def forward(self) -> Tensor:
+        return self.first_value * self.log_factor.exp()
+
+
+class Critic(nn.Module):
+    def __init__(self, hidden_sizes: Sequence[int], spaces: Spaces) -> None:
+        super().__init__()
+        self.layers = relu_network([spaces.observation_size + spaces.action_size, *hidden_sizes, 1])
+
+    def forward(self, observations: Tensor, actions: Tensor) -> Tensor:
+        return self.layers(torch.cat([observations, actions], -1))[..., 0]
+
+
+class TwinCritic(nn.Module):
+    def __init__(self, hidden_sizes: Sequence[int], spaces: Spaces) -> None:
+        super().__init__()
+        self.first, self.second = Critic(hidden_sizes, spaces), Critic(hidden_sizes, spaces)
+
+    def forward(self, observations: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
+        return self.first(observations, actions), self.second(observations, actions)
+
+
+# ---- Agent ----
+
+
+def set_up_torch(args: Args) -> torch.device:
+    torch.manual_seed(derive_seeds(args.seed, "weights")[0])
+    torch.set_num_threads(args.torch_threads)
+    torch.backends.cudnn.deterministic = args.torch_deterministic
+    return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
+
+
+def to_device(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
+    return [torch.from_numpy(array).to(device, non_blocking=True) for array in arrays]
+
+
+def make_adam(network: nn.Module, learning_rate: float, epsilon: float = 1e-8) -> torch.optim.Adam:
+    weights = list(network.parameters())
+    # As a tensor, the rate can follow a schedule without a compiled step being compiled again.
+    rate = torch.tensor(float(learning_rate), device=weights[0].device)
+    return torch.optim.Adam(weights, rate, eps=epsilon, fused=True, capturable=rate.is_cuda)
+
+
+def compile_step(function: Callable[..., dict[str, Tensor]]) -> Callable[..., dict[str, Tensor]]:
+    compiled = torch.compile(function, mode="reduce-overhead")
+
+    def step(*inputs: Any) -> dict[str, Tensor]:
+        torch.compiler.cudagraph_mark_step_begin()
+        # The next replay of a CUDA graph writes over its outputs.
+        return {tag: value.clone() for tag, value in compiled(*inputs).items()}
+
+    return step
+
+
+def export_learner(agent: Agent) -> dict[str, Any]:
+    """The state of every module and optimiser that is an attribute of the agent, as NumPy arrays."""
+    saved: dict[str, Any] = {}
+    for name, part in vars(agent).items():
+        if isinstance(part, nn.Module):
+            saved[name] = {key: tensor.numpy(force=True) for key, tensor in part.state_dict().items()}
+        elif isinstance(part, torch.optim.Optimizer):
+            saved[name] = {
+                index: {key: tensor.numpy(force=True) for key, tensor in moments.items()}
+                for index, moments in part.state_dict()["state"].items()
+            }
+    return saved
+
+
+def import_learner(agent: Agent, saved: dict[str, Any]) -> None:
+    for name, part in vars(agent).items():
+        if isinstance(part, nn.Module):
+            part.load_state_dict({key: torch.tensor(array) for key, array in saved[name].items()})
+        elif isinstance(part, torch.optim.Optimizer):
+            state = {
+                int(index): {key: torch.tensor(array) for key, array in moments.items()}
+                for index, moments in saved[name].items()
+            }
+            part.load_state_dict(part.state_dict() | {"state": state})
+
+
+def minimize(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
+@torch.no_grad()
+def move_target(target: nn.Module, network: nn.Module, tau: float) -> None:
+    for old, new in zip(target.parameters(), network.parameters()):
+        old.lerp_(new, tau)
+
+
+class Agent:
+    def __init__(self, args: Args, spaces: Spaces) -> None:
+        self.args, self.spaces, self.updates = args, spaces, 0
+        self.generator = np.random.default_rng(derive_seeds(args.seed, "agent"))
+        self.device = set_up_torch(args)
+        self.actor = GaussianActor(args.hidden_sizes, spaces).to(self.device)
+        self.critic = TwinCritic(args.hidden_sizes, spaces).to(self.device)
+        self.temperature = Temperature(args.alpha).to(self.device)
+        self.target_critic = copy.deepcopy(self.critic)
+        self.actor_optimizer = make_adam(self.actor, args.policy_lr)
+        self.critic_optimizer = make_adam(self.critic, args.q_lr)
+        self.temperature_optimizer = make_adam(self.temperature, args.q_lr)
+        self.critic_step = compile_step(self.update_critic) if args.compile else self.update_critic
+        self.actor_step = compile_step(self.update_actor) if args.compile else self.update_actor
+
+    @torch.inference_mode()
+    def act(self, observations: np.ndarray, explore: bool = False) -> np.ndarray:
+        outputs = self.actor(torch.from_numpy(observations).to(self.device))
+        means, log_stds = (tensor.numpy(force=True) for tensor in outputs)
+        noise = self.generator.standard_normal(means.shape, np.float32) if explore else 0
+        return np.tanh(means + np.exp(log_stds) * noise)
+
+    def critic_loss(self, batch: Transitions, noise: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        with torch.no_grad():
+            means, log_stds = self.actor(batch.next_observations)
+            next_actions, log_densities = squashed_gaussian(means, log_stds, noise)
+            first, second = self.target_critic(batch.next_observations, next_actions)
+            next_values = soft_values(first, second, log_densities, self.temperature())
+            targets = soft_q_target(batch.rewards, batch.terminated, next_values, self.args.gamma)
+        first, second = self.critic(batch.observations, batch.actions)
+        first_loss, second_loss = ((first - targets) ** 2).mean(), ((second - targets) ** 2).mean()
+        return first_loss + second_loss, {
+            "losses/qf1_values": first.mean(),
+            "losses/qf2_values": second.mean(),
+            "losses/qf1_loss": first_loss,
+            "losses/qf2_loss": second_loss,
+            "losses/qf_loss": (first_loss + second_loss) / 2,
+        }
+
+    def actor_loss(self, observations: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        means, log_stds = self.actor(observations)
+        actions, log_densities = squashed_gaussian(means, log_stds, noise)
+        first, second = self.critic(observations, actions)
+        return -soft_values(first, second, log_densities, self.temperature().detach()).mean(), log_densities
+
+    def update_critic(self, batch: Transitions, noise: Tensor, target_due: bool) -> dict[str, Tensor]:
+        loss, metrics = self.critic_loss(batch, noise)
+        minimize(self.critic_optimizer, loss)
+        if target_due:
+            move_target(self.target_critic, self.critic, self.args.tau)
+        return {tag: value.detach() for tag, value in metrics.items()}
+
+    def update_actor(self, observations: Tensor, noise: Tensor) -> dict[str, Tensor]:
+        loss, log_densities = self.actor_loss(observations, noise)
+        minimize(self.actor_optimizer, loss)
+        alpha = self.temperature()
+        alpha_loss = temperature_loss(alpha, log_densities.detach(), -self.spaces.action_size)
+        if self.args.autotune:
+            minimize(self.temperature_optimizer, alpha_loss)
+        metrics = {"losses/actor_loss": loss, "losses/alpha": alpha, "losses/alpha_loss": alpha_loss}
+        return {tag: value.detach() for tag, value in metrics.items()}
+
+    def update(self, batches: Transitions) -> dict[str, Tensor]:
+        """One critic update for each batch. Fields are (batches, batch_size, ...). Returns the latest metrics."""
+        # Each update has a draw for the target, and one for each step that the actor may take.
+        count, *shape = batches.actions.shape
+        noises = self.generator.standard_normal((count, 1 + self.args.policy_frequency, *shape), np.float32)
+        metrics: dict[str, Tensor] = {}
+        for *fields, noise in zip(*to_device([*batches, noises], self.device)):
+            batch = Transitions(*fields)
+            self.updates += 1
+            metrics |= self.critic_step(batch, noise[0], self.updates % self.args.target_network_frequency == 0)
+            if self.updates % self.args.policy_frequency == 0:
+                self.critic.requires_grad_(False)  # The actor needs the critic's slope, not its weights' gradients.
+                for draw in noise[1:]:
+                    metrics |= self.actor_step(batch.observations, draw)
+                self.critic.requires_grad_(True)
+        return metrics
+
+    def state(self) -> dict[str, Any]:
+        generator = self.generator.bit_generator.state
+        return {"learner": export_learner(self), "updates": self.updates, "generator": generator}
+
+    def load(self, state: dict[str, Any]) -> None:
+        import_learner(self, state["learner"])
+        self.updates, self.generator.bit_generator.state = state["updates"], state["generator"]
+
+
+# ---- Training ----
+
+
+def train(args: Args) -> dict[str, Any]:
+    """Train, or go on with the run in `args.run_dir`. Returns result.json's entries and `run_dir`."""
+    with Run(args) as run:
+        if run.finished:
+            return run.result()
+        global_step = run.first_step
+        envs = run.enter_context(Envs(args, args.num_envs, f"training from {global_step}"))
+        agent, replay = Agent(args, envs.spaces), ReplayBuffer(args, envs.spaces)
+        logger = run.start(agent, replay=replay)
+        metrics: dict[str, Any] = {}
+
+        while global_step < args.total_timesteps:
+            if global_step < args.learning_starts:
+                actions = agent.generator.uniform(-1, 1, (args.num_envs, envs.spaces.action_size))
+            else:
+                actions = agent.act(envs.observations, explore=True)
+            transitions, episodes = envs.step(actions)
+            replay.add(transitions)
+            previous_step, global_step = global_step, global_step + args.num_envs
+            for env_index, episode in episodes.items():
+                logger.log_episode(episode, global_step - args.num_envs + env_index)
+
+            if rounds := times_due(args.train_frequency, max(previous_step, args.learning_starts), global_step):
+                metrics |= agent.update(replay.sample(rounds * args.gradient_steps))
+
+            if times_due(args.log_frequency, previous_step, global_step) or global_step >= args.total_timesteps:
+                logger.log_metrics(metrics, global_step)
+            if times_due(args.eval_frequency, previous_step, global_step):
+                run.evaluate(global_step)
+            if times_due(args.checkpoint_frequency, previous_step, global_step):
+                run.save(global_step)
+
+        return run.finish(global_step)
+
+
+# ---- Plumbing: the algorithm ends here. What follows is NumPy only, and shared with the other scripts ----
+
+
+class ReplayBuffer:
+    """The latest --buffer-size transitions, in a ring that is allocated once."""
+
+    def __init__(self, args: Args, spaces: Spaces) -> None:
+        self.capacity, self.batch_size, self.added = args.buffer_size, args.batch_size, 0
+        self.generator = np.random.default_rng(derive_seeds(args.seed, "replay"))
+        observation = np.dtype((np.float32, (spaces.observation_size,)))
+        action = np.dtype(np.int64 if spaces.action_kind == "discrete" else (np.float32, (spaces.action_size,)))
+        layout = Transitions(observation, action, np.dtype(np.float32), observation, np.dtype(bool), np.dtype(bool))
+        require_memory(self.capacity * sum(dtype.itemsize for dtype in layout))
+        self.fields = [np.zeros(self.capacity, dtype) for dtype in layout]
+
+    def add(self, transitions: Transitions) -> None:
+        slots = np.arange(self.added, self.added + len(transitions.rewards)) % self.capacity
+        for field, values in zip(self.fields, transitions):
+            field[slots] = values
+        self.added += len(slots)
+
+    def sample(self, batch_count: int) -> Transitions:
+        """Independent batches, drawn with replacement. Each field is (batch_count, batch_size, ...)."""
+        slots = self.generator.integers(min(self.added, self.capacity), size=(batch_count, self.batch_size))
+        return Transitions(*(field.take(slots, axis=0) for field in self.fields))
+
+    def state(self) -> dict[str, Any]:
+        filled = [field[: self.added] for field in self.fields]
+        return {"fields": filled, "added": self.added, "generator": self.generator.bit_generator.state}
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.added, self.generator.bit_generator.state = state["added"], state["generator"]
+        for field, filled in zip(self.fields, state["fields"]):
+            field[: self.added] = filled
+
+
+def require_memory(size: int) -> None:
+    free = psutil.virtual_memory().available
+    require(size <= free, f"Replay needs {size / 1e9:,.1f} GB, but {free / 1e9:,.1f} GB is free. Lower --buffer-size.")
+
+
+class RunError(Exception):
+    """A fault whose message says it all, so the command line shows it without a traceback."""
+
+
+def require(condition: Any, message: str) -> None:
+    if not condition:
+        raise RunError(message)
+
+
+@contextlib.contextmanager
+def explaining(message: str, *kinds: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except kinds as error:
+        raise RunError(f"{message} ({type(error).__name__}: {error!s:.400})") from error
+
+
+def check_flags(args: Args, positive: str, fractions: str, signed: str = "") -> None:
+    """Numbers must be finite, and 0 or more unless they are named under another rule."""
+    positives = [*positive.split(), "total_timesteps", "num_envs", "eval_max_steps", "torch_threads"]
+    for name, value in vars(args).items():
+        for number in value if isinstance(value, tuple) else [value]:
+            if isinstance(number, int | float):
+                fault = f"--{name.replace('_', '-')} is {number}, but must be"
+                require(math.isfinite(number), f"{fault} finite.")
+                require(number > 0 or name not in positives, f"{fault} above 0.")
+                require(number >= 0 or name in signed.split(), f"{fault} 0 or more.")
+                require(number <= 1 or name not in fractions.split(), f"{fault} 1 or less.")
+    with explaining("""--env-kwargs must be a JSON object, like '{"key": 1}'.""", ValueError, AttributeError):
+        limit = json.loads(args.env_kwargs).get("max_episode_steps", 1)
+    require(type(limit) is int and limit > 0, f"max_episode_steps is {limit!r}, but must be a whole number above 0.")
+    require(args.env_id.count(":") < 2, f"--env-id is {args.env_id}, but must look like Env-v0 or module:Env-v0.")
+
+
+def derive_seeds(seed: int, stream: str, count: int = 1) -> list[int]:
+    """Independent seeds for each named stream. They have 31 bits, which is all that EnvPool takes."""
+    return (np.random.SeedSequence(seed, spawn_key=tuple(stream.encode())).generate_state(count) >> 1).tolist()
+
+
+def times_due(frequency: int, previous_step: int, global_step: int) -> int:
+    """The multiples of `frequency` crossed, so that work per transition doesn't depend on --num-envs."""
+    return max(0, global_step // frequency - previous_step // frequency) if frequency else 0
+
+
+class Spaces(NamedTuple):
+    observation_size: int
+    action_size: int  # Choices of a discrete action, or dimensions of a continuous one.
+    action_kind: str  # discrete, bounded or unbounded
+
+
+class Transitions(NamedTuple):
+    observations: Any
+    actions: Any  # As the agent gave them: neither clipped nor rescaled.
+    rewards: Any
+    next_observations: Any  # At an episode's end, its final observation and never the next one's first.
+    terminated: Any
+    truncated: Any
+
+
+class SelectInfo(gym.Wrapper):
+    """Hands on the --log-info values in a list, because a vector env casts bare ones to the first env's dtype."""
+
+    def __init__(self, env: gym.Env, keys: Sequence[str]) -> None:
+        super().__init__(env)
+        self.keys = keys
+
+    def step(self, action: Any) -> Any:
+        *outcome, info = self.env.step(action)
+        return *outcome, {"selected": [info.get(key) for key in self.keys]}
+
+
+def make_envs(args: Args, seeds: list[int]) -> Any:
+    options = json.loads(args.env_kwargs) | ({"render_mode": "rgb_array"} if args.capture_video else {})
+    if args.capture_video and sys.platform == "linux":
+        os.environ.setdefault("MUJOCO_GL", "egl")  # Needs no display.
+    if ":" in args.env_id:
+        sys.path.insert(0, str(Path.cwd()))
+    try:
+        if args.env_backend == "envpool":
+            with explaining("EnvPool needs pip install envpool, libegl1 and libopengl0.", ImportError, OSError):
+                import envpool
+
+                if args.capture_video and sys.platform == "linux":
+                    ctypes.CDLL("libEGL.so.1")  # Without it, EnvPool 1.2.5 aborts when MuJoCo renders.
+            require(args.env_id in envpool.list_all_envs(), f"EnvPool has no {args.env_id}. Check --env-id.")
+            return envpool.make_gymnasium(args.env_id, num_envs=len(seeds), seed=seeds, **options)
+        mode, settings, wrappers = "sync", {"autoreset_mode": "Disabled"}, []
+        if args.env_backend == "gymnasium-async":  # Spawned: a worker forked after JAX has started may deadlock.
+            mode, settings["context"], wrappers = "async", "spawn", [functools.partial(SelectInfo, keys=args.log_info)]
+        return gym.make_vec(args.env_id, len(seeds), mode, settings, wrappers, **options)
+    except (gym.error.Error, ModuleNotFoundError, TypeError) as error:
+        if isinstance(error, TypeError) and not any(f"argument '{key}'" in str(error) for key in options):
+            raise  # The env's own bug, not a misspelt option.
+        raise RunError(f"Can't make {args.env_id}: check --env-id and --env-kwargs. {error}") from error
+
+
+class Envs(contextlib.ExitStack):
+    """Any back end as one: flat float32 observations out, actions from 0 or in [-1, 1] in."""
+
+    def __init__(self, args: Args, count: int, stream: str, max_steps: float = math.inf) -> None:
+        super().__init__()
+        seeds = derive_seeds(args.seed, stream, count)
+        self.args, self.pooled, self.vector = args, args.env_backend == "envpool", make_envs(args, seeds)
+        self.callback(self.vector.close)
+        # Some of EnvPool's envs ignore max_episode_steps, so steps are counted here too.
+        self.max_steps = min(max_steps, json.loads(args.env_kwargs).get("max_episode_steps", math.inf))
+        self.observation_space, space = self.vector.single_observation_space, self.vector.single_action_space
+        self.batched_space = gym.vector.utils.batch_space(self.observation_space)
+        self.action_space, kind, size = space, "other", 0
+        if isinstance(space, gym.spaces.Discrete):
+            kind, size = "discrete", int(space.n)
+        elif isinstance(space, gym.spaces.Box) and space.dtype.kind == "f":
+            kind, size = "bounded" if space.is_bounded() else "unbounded", space.low.size
+            bounded = space.bounded_below & space.bounded_above
+            low, high = np.where(bounded, space.low, -1), np.where(bounded, space.high, 1)
+            self.action_center, self.action_scale = high / 2 + low / 2, high / 2 - low / 2
+        cures = {"discrete": "Use dqn.py or ppo.py", "bounded": "Use sac.py or ppo.py", "unbounded": "Use ppo.py"}
+        cure = cures.get(kind, "Wrap the env to make them Discrete or a Box of floats")
+        require(kind in ACTION_KINDS, f"This script can't take {args.env_id}'s actions, {space}. {cure}.")
+        require(self.observation_space.is_np_flattenable, f"Can't flatten {self.observation_space}. Wrap the env.")
+        filmable = self.pooled or "rgb_array" in self.vector.metadata.get("render_modes", [])
+        require(filmable or not args.capture_video, f"--capture-video needs rgb_array, which {args.env_id} lacks.")
+        self.spaces = Spaces(gym.spaces.flatdim(self.observation_space), size, kind)
+        self.observations = self.flatten(self.vector.reset(seed=None if self.pooled else seeds)[0])
+        self.tally = Tally(count, args.log_info)
+
+    def flatten(self, batch: Any) -> np.ndarray:
+        space = self.observation_space
+        if not isinstance(space, gym.spaces.Box):
+            rows = batch if isinstance(batch, list) else gym.vector.utils.iterate(self.batched_space, batch)
+            batch = [gym.spaces.flatten(space, row) for row in rows]
+        observations = np.array(batch, np.float32).reshape(len(batch), -1)
+        require(np.isfinite(observations).all(), "The env gave an observation that is not finite.")
+        return observations
+
+    def advance(self, actions: np.ndarray) -> tuple[Any, ...]:
+        """One step of the back end, with no reset. Each entry of the info holds a value for each env."""
+        space, keys = self.action_space, self.args.log_info
+        if self.spaces.action_kind == "discrete":
+            actions = (actions + space.start).astype(space.dtype)
+        else:
+            require(np.isfinite(actions).all(), "An action is not finite. Try a lower learning rate.")
+            actions = self.action_center + self.action_scale * actions.reshape(-1, *space.shape)
+            actions = actions.clip(space.low, space.high).astype(space.dtype)
+        if self.args.env_backend == "gymnasium":  # The vector env's own `step` would cost a tenth of PPO's time.
+            batch, *outcome, infos = zip(*(env.step(action) for env, action in zip(self.vector.envs, actions)))
+            rewards, terminated, truncated = np.array(outcome, float)
+            info = {key: [own.get(key) for own in infos] for key in keys}
+            return list(batch), rewards, terminated != 0, truncated != 0, info
+        *outcome, info = self.vector.step(actions)
+        return *outcome, info if self.pooled else dict(zip(keys, zip(*info["selected"])))
+
+    def step(self, actions: np.ndarray) -> tuple[Transitions, dict[int, dict[str, float]]]:
+        """Step every env, then reset those that ended. Also gives their episodes' scalars, by env index."""
+        batch, rewards, terminated, truncated, info = self.advance(actions)
+        require(np.isfinite(rewards).all(), "The env gave a reward that is not finite.")
+        self.tally.add(rewards, info)
+        truncated = truncated | (self.tally.lengths >= self.max_steps)
+        before, after, ended = self.observations, self.flatten(batch), terminated | truncated
+        self.observations, indices = after.copy(), ended.nonzero()[0]
+        if len(indices) and self.pooled:
+            self.observations[ended] = self.flatten(self.vector.reset(indices.astype(np.int32))[0])
+        elif len(indices):
+            self.observations[ended] = self.flatten(self.vector.reset(options={"reset_mask": ended})[0])[ended]
+        transitions = Transitions(before, actions, rewards.astype(np.float32), after, terminated, truncated)
+        return transitions, {index: self.tally.close(index) for index in indices.tolist()}
+
+
+class Tally:
+    """The raw return, the length and the --log-info values of each env's episode so far."""
+
+    def __init__(self, count: int, keys: Sequence[str]) -> None:
+        self.returns, self.lengths, self.keys = np.zeros(count), np.zeros(count, int), keys
+        self.values: dict[tuple[int, str], list[float]] = collections.defaultdict(list)
+
+    def add(self, rewards: np.ndarray, info: dict[str, Any]) -> None:
+        self.returns += rewards
+        self.lengths += 1
+        for key in self.keys:
+            with explaining(f"--log-info {key} must be a number or a boolean.", TypeError, ValueError):
+                for index, value in enumerate(info.get(key, [])):
+                    self.values[index, key] += [] if value is None else [float(value)]
+
+    def close(self, index: int) -> dict[str, float]:
+        scalars = {
+            "charts/episodic_return": self.returns.item(index),
+            "charts/episodic_length": self.lengths.item(index),
+        }
+        self.returns[index] = self.lengths[index] = 0
+        for key in self.keys:
+            if values := self.values.pop((index, key), None):
+                scalars |= {f"info/{key}": fmean(values), f"info_last/{key}": values[-1]}
+            else:
+                warnings.warn(f"--log-info {key}: an episode ended without this key in any step.", stacklevel=1)
+        return scalars
+
+
+def evaluate(args: Args, agent: Agent, videos: Path | None = None) -> list[float]:
+    """The returns of whole episodes, played one after another so that short ones aren't favoured."""
+    player, returns = copy.copy(agent), []
+    player.generator = np.random.default_rng(derive_seeds(args.seed, "player"))  # Spares the training stream.
+    with Envs(args, 1, "evaluation", args.eval_max_steps) as envs:
+        for _ in range(args.eval_episodes):
+            episodes: dict[int, dict[str, float]] = {}
+            if videos:
+                videos.mkdir(exist_ok=True)
+                path, rate = videos / f"{time.time_ns()}.mp4", envs.vector.metadata.get("render_fps", 30)
+                video = envs.enter_context(imageio.get_writer(path, fps=rate, macro_block_size=2))
+            while not episodes:
+                if videos:
+                    video.append_data(envs.vector.render()[0])
+                _, episodes = envs.step(player.act(envs.observations))
+            if videos:
+                video.close()
+            returns.append(episodes[0]["charts/episodic_return"])
+    return returns
+
+
+class Logger(contextlib.ExitStack):
+    """TensorBoard, W&B and the progress bar."""
+
+    def __init__(self, args: Args, folder: Path, run_id: str, first_step: int, returns: list[float]) -> None:
+        super().__init__()
+        self.returns = collections.deque(returns, maxlen=100)
+        self.wandb: Any = None
+        self.sps: float | None = None
+        self.clock_step, self.clock_time = 0, 0.0
+        if args.track:
+            import wandb
+
+            place = args.wandb_entity, args.wandb_project_name, folder, run_id, folder.name
+            self.wandb = self.enter_context(wandb.init(*place, config=vars(args), resume="allow"))
+            self.wandb.define_metric("*", step_metric="global_step")
+        self.file = self.enter_context((folder / f"events.out.tfevents.{time.time_ns()}").open("wb"))
+        self.write(file_version="brain.Event:2")
+        # An indented block is shown as it is, whatever Markdown a user's text holds.
+        self.write(step=first_step, summary=text_pb("hyperparameters", json.dumps(vars(args), indent=4).strip("{}")))
+        pace: Any = {"mininterval": 0.2 if sys.stderr.isatty() else 30, "miniters": 0}
+        self.bar = self.enter_context(tqdm(total=args.total_timesteps, initial=first_step, unit="step", **pace))
+
+    def write(self, **fields: Any) -> None:
+        RecordWriter(self.file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+    def log(self, scalars: dict[str, float], step: int) -> None:
+        self.write(step=step, summary={"value": [{"tag": tag, "simple_value": scalars[tag]} for tag in scalars]})
+        if self.wandb:
+            self.wandb.log(scalars | {"global_step": step})
+
+    def log_episode(self, scalars: dict[str, float], step: int) -> None:
+        self.returns.append(scalars["charts/episodic_return"])
+        self.log(scalars, step)
+
+    def log_metrics(self, metrics: dict[str, Any], step: int) -> None:
+        scalars = {tag: float(value) for tag, value in metrics.items()}
+        for tag, value in scalars.items():
+            require(math.isfinite(value), f"{tag} is not finite at step {step}. Try a lower learning rate.")
+        if self.clock_step:
+            self.sps = scalars["charts/SPS"] = (step - self.clock_step) / (time.perf_counter() - self.clock_time)
+        elif any(tag.startswith("losses/") for tag in scalars):  # Start-up and compilation are over.
+            self.clock_step, self.clock_time = step, time.perf_counter()
+        if self.returns:
+            scalars["charts/avg_episodic_return"] = fmean(self.returns)
+            self.bar.set_postfix_str(f"return={fmean(self.returns):.1f}", refresh=False)
+        self.log(scalars, step)
+        self.file.flush()
+        self.bar.update(min(step, self.bar.total) - self.bar.n)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write beside `path`, then rename: a kill at any moment leaves the old file or the new one."""
+    with path.with_suffix(".partial").open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+    path.with_suffix(".partial").replace(path)
+
+
+def save_checkpoint(folder: Path, states: dict[str, Any]) -> None:
+    """Each state is stored as JSON, in which an array is the name of an entry of its own."""
+    entries: dict[str, Any] = {"format": 1}
+
+    def store(array: Any) -> dict[str, str]:
+        entries[key := f"array_{len(entries)}"] = array = np.asarray(array)
+        require(
+            array.dtype.kind != "f" or np.isfinite(array).all(), "A weight is not finite. Try a lower learning rate."
+        )
+        return {"$array": key}
+
+    texts = {name: json.dumps(state, default=store) for name, state in states.items()}
+    with replacing(folder / "checkpoint.npz") as file:
+        np.savez(file, allow_pickle=False, **entries, **texts)
+
+
+def load_checkpoint(folder: Path, **parts: Any) -> dict[str, Any]:
+    """Load each part's state into it, and return the run's progress."""
+    path = folder / "checkpoint.npz"
+    require(path.exists(), f"{folder} has no checkpoint. Train in a new --run-dir, with --save-model.")
+    fault = f"{path} is damaged or another script's. Restore a backup, or start afresh in a new --run-dir."
+    with explaining(fault, Exception), path.open("rb") as stream, np.load(stream) as file:
+        require(file["format"] == 1, f"format {file['format']} needs a newer script")
+        decoder = json.JSONDecoder(object_hook=lambda node: file[node["$array"]] if "$array" in node else node)
+        for name, part in parts.items():
+            part.load(decoder.decode(file[name].item()))
+        return decoder.decode(file["progress"].item())
+
+
+def read_config(folder: Path) -> tuple[Args, str]:
+    """A run's flags and its id. A flag that is newer than the run takes its default."""
+    with explaining(f"{folder} holds no run of this script. Check the path and the script.", Exception):
+        config = json.loads((folder / "config.json").read_bytes())
+        flags: Any = {name: tuple(value) if type(value) is list else value for name, value in config["args"].items()}
+        return Args(**flags), config["id"]
+
+
+class Run(contextlib.ExitStack):
+    """A run's folder. Nothing is written before `start`, so a refused run leaves nothing behind."""
+
+    # What may change when a run goes on: the budget, and the flags for device, logging and evaluation.
+    FREE_FLAGS = "total_timesteps|run_dir|cuda|compile|torch_|log_|track|wandb_|eval_|capture_|save_|checkpoint_"
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns() // 1000}")
+        self.args, self.folder, self.id = args, Path(args.run_dir or f"runs/{name}"), uuid.uuid4().hex
+        self.found = {path.name.split(".")[0] for path in self.folder.glob("*") if path.suffix != ".partial"}
+        if self.found & {"config", "events", "checkpoint", "result"}:
+            saved, self.id = read_config(self.folder)
+            for flag, value in vars(saved).items():
+                fault = (
+                    f"{self.folder} holds a run with --{flag.replace('_', '-')} {value}. Use that, or a new --run-dir."
+                )
+                require(re.match(self.FREE_FLAGS, flag) or np.array_equal(value, getattr(args, flag)), fault)
+        self.finished = "result" in self.found and self.result()["global_step"] >= args.total_timesteps
+        self.progress: dict[str, Any] = {"global_step": 0, "returns": [], "event_sizes": {}}
+        if self.found & {"checkpoint", "result"} and not self.finished:
+            self.progress = load_checkpoint(self.folder)
+        self.first_step: int = self.progress["global_step"]
+
+    def start(self, agent: Agent, **parts: Any) -> Logger:
+        """Restore the agent and any other parts that have `state` and `load`, and open the logs."""
+        args, self.agent, self.parts = self.args, agent, {"agent": agent, **parts}
+        require(not args.track or importlib.util.find_spec("wandb"), "--track needs: pip install wandb")
+        if self.first_step:
+            load_checkpoint(self.folder, **self.parts)
+        with explaining(f"Can't write to {self.folder}, or another run is using it.", OSError):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self.enter_context(filelock.FileLock(self.folder / ".lock", blocking=False))
+        for path in self.folder.glob("events.out.*") if "result" not in self.found else []:
+            # The steps after the checkpoint will be taken and logged again.
+            os.truncate(path, size) if (size := self.progress["event_sizes"].get(path.name)) else path.unlink()
+        libraries = {"numpy", "gymnasium", "torch", "jax", "flax", "optax", "envpool", "mujoco"} & {*sys.modules}
+        versions = {name: importlib.metadata.version(name) for name in libraries} | {"python": sys.version.split()[0]}
+        script_hash = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
+        self.write_json("config.json", args=vars(args), versions=versions, script_hash=script_hash, id=self.id)
+        self.logger = self.enter_context(Logger(args, self.folder, self.id, self.first_step, self.progress["returns"]))
+        if "result" in self.found:  # A finished run with a larger budget. Saving keeps its last evaluation's point.
+            self.save(self.first_step)
+            (self.folder / "result.json").unlink()
+        return self.logger
+
+    def write_json(self, name: str, **content: Any) -> None:
+        with replacing(self.folder / name) as file:
+            file.write(json.dumps(content, indent=2).encode())
+
+    def save(self, global_step: int) -> None:
+        self.logger.file.flush()
+        if self.args.save_model:
+            sizes = {path.name: path.stat().st_size for path in self.folder.glob("events.out.*")}
+            progress = {"global_step": global_step, "returns": list(self.logger.returns), "event_sizes": sizes}
+            save_checkpoint(
+                self.folder, {name: part.state() for name, part in self.parts.items()} | {"progress": progress}
+            )
+
+    def evaluate(self, global_step: int, last: bool = False) -> list[float]:
+        if not self.args.eval_episodes or (global_step >= self.args.total_timesteps and not last):
+            return []
+        started = time.perf_counter()
+        returns = evaluate(self.args, self.agent, self.folder / "videos" if last and self.args.capture_video else None)
+        self.logger.log({"eval/episodic_return": fmean(returns)}, global_step)
+        self.logger.clock_time += time.perf_counter() - started  # charts/SPS is the speed of training alone.
+        return returns
+
+    def finish(self, global_step: int) -> dict[str, Any]:
+        self.save(global_step)
+        result = {"global_step": global_step, "updates": self.agent.updates, "sps": self.logger.sps}
+        train_return = fmean(self.logger.returns) if self.logger.returns else None
+        eval_returns = self.evaluate(global_step, last=True)
+        self.logger.close()
+        self.write_json("result.json", **result, train_return=train_return, eval_returns=eval_returns)
+        return self.result()
+
+    def result(self) -> dict[str, Any]:
+        with explaining(f"{self.folder / 'result.json'} is damaged. Delete it to have it written again.", ValueError):
+            return json.loads((self.folder / "result.json").read_bytes()) | {"run_dir": str(self.folder)}
+
+
+def load_agent(folder: str | Path, args: Args | None = None) -> Agent:
+    """The agent that a run saved. `agent.act(observations)` plays it."""
+    args = args or read_config(Path(folder))[0]
+    with Envs(args, 1, "evaluation") as envs:
+        agent = Agent(args, envs.spaces)
+    load_checkpoint(Path(folder), agent=agent)
+    return agent
+
+
+@dataclasses.dataclass(frozen=True)
+class Command:
+    training: tyro.conf.OmitArgPrefixes[Args]
+    resume: Path | None = None  # Go on with the run in this folder, with its saved flags filled in
+    evaluate: Path | None = None  # Play the agent saved in this folder, and train nothing
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    try:
+        command = tyro.cli(Command, args=argv, description=__doc__)
+        places = [place for place in (command.resume, command.evaluate, command.training.run_dir) if place]
+        require(len(places) < 2, "Give only one of --run-dir, --resume and --evaluate.")
+        args = command.training
+        if folder := command.resume or command.evaluate:
+            saved = dataclasses.replace(read_config(folder)[0], run_dir=str(folder))
+            if command.evaluate:
+                saved = dataclasses.replace(saved, capture_video=False, eval_episodes=saved.eval_episodes or 10)
+            args = tyro.cli(Command, args=argv, default=Command(saved)).training
+        if folder := command.evaluate:
+            returns = evaluate(args, load_agent(folder, args), folder / "videos" if args.capture_video else None)
+        else:
+            result = train(args)
+            returns, folder = result["eval_returns"], result["run_dir"]
+    except RunError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("Interrupted. --resume with the run's folder goes on from its last checkpoint.")
+    print(f"eval_return={fmean(returns) if returns else math.nan} run_dir={folder}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,195 @@
+"""Finds the scripts in algos/ and drives them. All that a test needs to know follows from a script's name."""
+
+import ctypes.util
+import dataclasses
+import importlib
+import json
+import os
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+ROOT = Path(__file__).parent.parent
+
+# Flags for a run of a second or so. Each script takes the ones that it has.
+SMALL = {
+    "total_timesteps": 128,
+    "num_envs": 4,
+    "hidden_sizes": (32,),
+    "eval_episodes": 0,
+    "num_steps": 8,
+    "update_epochs": 2,
+    "num_minibatches": 2,
+    "batch_size": 32,
+    "buffer_size": 5000,
+    "learning_starts": 32,
+    "train_frequency": 4,
+    "log_frequency": 32,
+    "cuda": False,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Script:
+    name: str
+
+    def __getattr__(self, attribute):
+        if attribute.startswith("_"):
+            raise AttributeError(attribute)
+        return getattr(self.module, attribute)
+
+    module = property(lambda self: importlib.import_module(f"plainrl.{self.name}"))
+    path = property(lambda self: ROOT / "algos" / f"{self.name}.py")
+    algorithm = property(lambda self: self.name.split("_")[0])
+    jax = property(lambda self: self.name.endswith("_jax"))
+    atari = property(lambda self: "_atari" in self.name)
+    xla = property(lambda self: "_xla" in self.name)
+    general = property(lambda self: not self.atari and not self.xla)  # Takes any back end, so probe envs too.
+    continuous = property(lambda self: self.algorithm in ("ddpg", "td3", "sac"))
+    replay = property(lambda self: self.algorithm not in ("ppo", "sarsa"))
+    twin = property(lambda self: Script(self.name.removesuffix("_jax") if self.jax else self.name + "_jax"))
+
+    def known(self, flags):
+        return {name: value for name, value in flags.items() if name in self.Args.__dataclass_fields__}
+
+    def flags(self, probe=None, env_kwargs=None, **flags):
+        options = env_kwargs or {}
+        if probe:
+            flags["env_id"] = f"probe_envs:Probes/{probe}-v0"
+            options = ({"continuous": True} if self.continuous and probe != "Target" else {}) | options
+        if not self.general or flags.get("env_backend") == "envpool":
+            need_libraries("EGL", "OpenGL")
+        return self.known(SMALL) | {"env_kwargs": json.dumps(options)} | flags
+
+    def args(self, probe=None, **flags):
+        return self.Args(**self.flags(probe, **flags))
+
+    def run(self, probe=None, **flags):
+        return self.train(self.args(probe, **flags))
+
+    def trained(self, probe=None, **flags):
+        return self.load_agent(self.run(probe, **flags)["run_dir"])
+
+    def command(self, probe=None, **flags):
+        words = []
+        for name, value in self.flags(probe, **flags).items():
+            flag = name.replace("_", "-")
+            if isinstance(value, bool):
+                words.append(f"--{flag}" if value else f"--no-{flag}")
+            else:
+                words += [f"--{flag}", *map(str, value if isinstance(value, tuple) else [value])]
+        return words
+
+    def array(self, value):
+        """A list or NumPy array as the script's kind of array. Anything else is left as it is."""
+        if not isinstance(value, list | np.ndarray):
+            return value
+        value = np.asarray(value)
+        value = value.astype(np.float32) if value.dtype == float else value
+        return self.jnp.asarray(value) if self.jax else self.torch.tensor(value)
+
+    def maths(self, function, *arguments):
+        return to_numpy(getattr(self.module, function)(*map(self.array, arguments)))
+
+    def forward(self, agent, network, *inputs, method="__call__"):
+        module = getattr(agent, network)
+        module = module.bind(agent.learner[network]) if self.jax else module
+        return to_numpy(getattr(module, method)(*map(self.array, inputs)))
+
+    def values(self, agent, observations):
+        """What the agent expects from each observation: V for PPO, else Q of the greedy action."""
+        observations = np.float32(observations)
+        if self.algorithm == "ppo":
+            return self.forward(agent, "network", agent.normalizer.observations(observations), method="value")
+        if self.continuous:
+            values = self.forward(agent, "critic", observations, agent.act(observations))
+            return np.atleast_2d(values).min(0)
+        return self.forward(agent, "network", observations).max(-1)
+
+
+SCRIPTS = [Script(path.stem) for path in sorted((ROOT / "algos").glob("[a-z]*.py"))]
+
+
+def to_numpy(value):
+    if isinstance(value, tuple):
+        return tuple(map(to_numpy, value))
+    return value.numpy(force=True) if hasattr(value, "detach") else np.asarray(value)
+
+
+def for_scripts(condition=lambda script: True):
+    chosen = [script for script in SCRIPTS if condition(script)]
+    assert chosen
+    return pytest.mark.parametrize("script", chosen, ids=[script.name for script in chosen])
+
+
+def defining(name):
+    return for_scripts(
+        lambda script: any(
+            f"\n{kind} {name}{mark}" in script.path.read_text("utf-8") for kind, mark in (("def", "("), ("class", ":"))
+        )
+    )
+
+
+every_script = for_scripts()
+general_scripts = for_scripts(lambda script: script.general)
+# The plumbing is the same text in every script, so where nothing else is involved one script stands for all.
+PPO = Script("ppo")
+ppo_twins = for_scripts(lambda script: script.name in ("ppo", "ppo_jax"))
+
+
+def need_libraries(*names):
+    if missing := [name for name in names if sys.platform == "linux" and not ctypes.util.find_library(name)]:
+        reason = "needs the system's " + " and ".join(f"lib{name}" for name in missing)
+        (pytest.fail if os.environ.get("PLAINRL_REQUIRE_LIBRARIES") else pytest.skip)(reason)
+
+
+def curves(folder):
+    """Every scalar in a run's event files, as {tag: [(step, value), ...]}."""
+    events = EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload()
+    return {tag: [(point.step, point.value) for point in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+
+
+def repeatable_curves(folder):
+    return {tag: points for tag, points in curves(folder).items() if tag != "charts/SPS"}
+
+
+def heights(points):
+    return np.array([value for _, value in points])
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def spy(monkeypatch, owner, name):
+    """Calls go through as before, and each is added to the returned list as (arguments, result)."""
+    calls, original = [], getattr(owner, name)
+
+    def recording(*arguments, **keywords):
+        calls.append((arguments, result := original(*arguments, **keywords)))
+        return result
+
+    monkeypatch.setattr(owner, name, recording)
+    return calls
+
+
+def interrupted_run(script, at_step, probe=None, **flags):
+    """Press Ctrl-C when the run logs its first episode at or past `at_step`."""
+    original = script.Logger.log_episode
+
+    def log_episode(self, scalars, step):
+        original(self, scalars, step)
+        if step >= at_step:
+            raise KeyboardInterrupt
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(script.Logger, "log_episode", log_episode)
+        script.run(probe, **flags)
+
+
+def child_environment(**variables):
+    """For a child process that may import the probe envs."""
+    return os.environ | {"PYTHONPATH": str(ROOT / "tests")} | variables

@@ -1,0 +1,67 @@
+"""Every script must learn the probe envs' true values. Gamma is 0.9 throughout."""
+
+import numpy as np
+import pytest
+from harness import for_scripts, general_scripts, spy
+from numpy.testing import assert_allclose
+
+STATES = np.eye(3)
+REPLAY = {"total_timesteps": 2400, "num_envs": 16, "learning_starts": 400, "batch_size": 64}
+PATIENT = {
+    "ppo": {"total_timesteps": 6000, "num_steps": 16, "update_epochs": 4, "learning_rate": 0.02},
+    "sarsa": {"total_timesteps": 6000, "num_steps": 16, "update_epochs": 4, "learning_rate": 0.01},
+    "dqn": REPLAY | {"target_network_frequency": 32, "learning_rate": 0.02},
+    "c51": REPLAY | {"target_network_frequency": 32, "learning_rate": 0.05, "v_min": -5, "v_max": 15, "n_atoms": 21},
+    "ddpg": REPLAY | {"tau": 0.2, "learning_rate": 0.005, "exploration_noise": 0.3},
+    "td3": REPLAY | {"tau": 0.4, "learning_rate": 0.005, "exploration_noise": 0.3},
+    "sac": REPLAY | {"tau": 0.2, "policy_lr": 0.005, "q_lr": 0.005, "alpha": 1e-4, "autotune": False},
+}
+
+
+def patient(script, **flags):
+    return script.known({"gamma": 0.9, "norm_obs": False, "norm_reward": False}) | PATIENT[script.algorithm] | flags
+
+
+@general_scripts
+def test_a_time_limit_is_no_ending_and_a_reset_is_no_step(script):
+    # Taking the limit for an ending gives under 3.7. Learning from the reset step gives 8.33.
+    agent = script.trained("Loop", **patient(script))
+    assert_allclose(script.values(agent, STATES[:1]), 10, atol=0.3)
+
+
+@general_scripts
+def test_the_bootstrap_is_from_the_final_observation(script):
+    # Bootstrapping from the next episode's first observation gives -1.29 for the first state.
+    agent = script.trained("Fork", **patient(script))
+    assert_allclose(script.values(agent, STATES), [0.9, 1, -4], atol=0.1)
+
+
+@for_scripts(lambda script: script.general and not script.replay)
+@pytest.mark.parametrize("decay", [0, 0.95, 1])
+def test_traces_stop_at_an_episodes_end(script, decay):
+    flags = patient(script, num_envs=3, num_steps=7, num_minibatches=1, total_timesteps=2100)
+    agent = script.trained("Chain", **flags, **script.known({"gae_lambda": decay, "trace_lambda": decay}))
+    assert_allclose(script.values(agent, STATES), [0.81, 0.9, 1], atol=0.02)
+
+
+@for_scripts(lambda script: script.general and script.replay)
+def test_values_flow_back_along_a_chain(script):
+    agent = script.trained("Chain", **patient(script, num_envs=3, total_timesteps=1500))
+    assert_allclose(script.values(agent, STATES), [0.81, 0.9, 1], atol=0.03)
+
+
+@general_scripts
+def test_unusual_spaces(script):
+    """A Dict of a float64 grid and a Tuple; for discrete scripts, actions that start at -1."""
+    flags = patient(script, total_timesteps=1500, eval_episodes=20)
+    assert min(script.run("Cue", env_kwargs={"shown_as": "dict"}, **flags)["eval_returns"]) > 0.8
+
+
+@for_scripts(lambda script: script.general and (script.continuous or script.algorithm == "ppo"))
+def test_actions_are_rescaled_to_each_dimensions_bounds(script, monkeypatch):
+    import probe_envs
+
+    steps = spy(monkeypatch, probe_envs.Target, "step")
+    script.run("Target", **patient(script, eval_episodes=1))
+    (_, greedy_action), _ = steps[-1]
+    assert_allclose(greedy_action, [5, -8], atol=0.45)

@@ -1,0 +1,77 @@
+"""Faults that only PPO can have."""
+
+import numpy as np
+import pytest
+from harness import curves, heights, ppo_twins, spy, to_numpy
+from numpy.testing import assert_allclose
+
+
+@ppo_twins
+def test_the_unclipped_action_is_scored(script):
+    bounds = {"low": [-0.1], "high": [0.1], "best": [0]}
+    logged = curves(script.run("Target", env_kwargs=bounds, learning_rate=0)["run_dir"])
+    assert_allclose(heights(logged["losses/approx_kl"]), 0, atol=1e-7)
+    assert_allclose(heights(logged["losses/clipfrac"]), 0)
+    assert_allclose(heights(logged["losses/entropy"]), 0.5 * np.log(2 * np.pi * np.e), rtol=1e-6)
+
+
+@ppo_twins
+def test_the_stored_action_is_the_gaussians_own_draw(script, monkeypatch):
+    updates = spy(monkeypatch, script.Agent, "update")
+    script.run("Target", learning_rate=0, total_timesteps=2048)
+    actions = np.array([rollout.actions for (_, rollout, _), _ in updates])
+    assert np.mean(abs(actions) > 1) == pytest.approx(0.317, abs=0.03)
+
+
+@ppo_twins
+def test_moving_normalizers_leave_the_ratio_at_one(script):
+    logged = curves(script.run(learning_rate=0)["run_dir"])
+    assert_allclose(heights(logged["losses/old_approx_kl"]), 0, atol=1e-6)
+
+
+@ppo_twins
+def test_a_minibatch_of_one_is_refused_and_a_remainder_sits_out(script, monkeypatch):
+    with pytest.raises(script.RunError, match="--num-minibatches"):
+        script.args(num_envs=1, num_steps=7, num_minibatches=4)
+    epochs = spy(monkeypatch, script.Agent, "epoch")
+    result = script.run(num_envs=1, num_steps=9, num_minibatches=4, total_timesteps=27)
+    assert result["updates"] == 3 * 2 * 4
+    orders = [tuple(arguments[-2].flat) for arguments, _ in epochs]
+    assert [len(set(order)) for order in orders] == [8] * 6
+    assert len(set(orders)) == 6
+    assert set(np.ravel(orders)) == set(range(9))
+
+
+@ppo_twins
+def test_target_kl_ends_an_update_on_the_epochs_mean(script, monkeypatch):
+    epochs = spy(monkeypatch, script.Agent, "epoch")
+    result = script.run(total_timesteps=32, update_epochs=50, learning_rate=0.01, target_kl=0.01)
+    means = [float((output[1] if script.jax else output)["losses/approx_kl"]) for _, output in epochs]
+    assert max(means[:-1]) <= 0.01 < means[-1]
+    assert result["updates"] == 2 * len(means) < 100
+    assert heights(curves(result["run_dir"])["losses/approx_kl"]) == pytest.approx([np.mean(means)])
+
+
+@ppo_twins
+def test_the_loss_adds_up_its_terms(script):
+    agent = script.Agent(script.args(vf_coef=0.3, ent_coef=0.1, clip_vloss=True), script.Spaces(1, 2, "discrete"))
+    # A zero observation gives a uniform policy and a value of 0, so the ratios are 2 and 0.9.
+    # The advantages standardise to 1 and -1, and clipping keeps the values at 0.8 and 0.
+    fields = [[0.0], [0.0]], [0, 1], np.log([0.25, 0.5 / 0.9]), [1.0, 0], [7.0, 3], [-1.0, 2]
+    batch = script.Samples(*map(script.array, fields))
+    loss, _ = agent.loss(agent.learner["network"], batch) if script.jax else agent.loss(batch)
+    assert to_numpy(loss) == pytest.approx((-1.2 + 0.9) / 2 + 0.3 * (1.8**2 + 2**2) / 4 - 0.1 * np.log(2))
+
+
+@ppo_twins
+@pytest.mark.parametrize(("anneal_lr", "expected"), [(True, [4, 3, 2, 1]), (False, [4, 4, 4, 4])])
+def test_learning_rate_schedule(script, anneal_lr, expected):
+    logged = curves(script.run(learning_rate=4e-3, anneal_lr=anneal_lr)["run_dir"])
+    assert heights(logged["charts/learning_rate"]) * 1000 == pytest.approx(expected)
+
+
+@ppo_twins
+def test_unbounded_actions_pass_as_they_are(script):
+    bounds = {"low": [-np.inf, 0], "high": [np.inf, 4], "best": [2.5, 3]}
+    agent = script.trained("Target", env_kwargs=bounds, total_timesteps=6000, num_steps=32, learning_rate=0.02)
+    assert_allclose(agent.act(np.float32([[1, 0, 0]])), [[2.5, 0.5]], atol=0.2)

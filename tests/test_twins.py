@@ -1,0 +1,121 @@
+"""A torch script and its JAX twin are the same algorithm, number for number."""
+
+import collections
+
+import numpy as np
+import pytest
+from harness import SCRIPTS, curves, heights, spy
+from numpy.testing import assert_allclose
+
+# Between them, an algorithm's cases take every branch of its update.
+CASES = {
+    "ppo": [
+        {"clip_vloss": True, "ent_coef": 0.05, "learning_rate": 0.01, "clip_coef": 0.05},
+        {"env_id": "Pendulum-v1", "norm_adv": False, "norm_obs": False, "max_grad_norm": 100},
+    ],
+    "dqn": [
+        {"target_network_frequency": 20, "gradient_steps": 2},
+        {
+            "double_q": True,
+            "dueling": True,
+            "tau": 0.3,
+            "target_network_frequency": 40,
+            "max_grad_norm": 0.05,
+            "learning_rate": 0.02,
+        },
+    ],
+    "c51": [{"target_network_frequency": 20, "n_atoms": 11, "v_min": -1, "v_max": 3}],
+    "sarsa": [{"env_kwargs": {"max_episode_steps": 11}}],
+    "ddpg": [{"tau": 0.1}],
+    "td3": [{"tau": 0.1, "gradient_steps": 3, "policy_noise": 0.5}],
+    "sac": [
+        {"tau": 0.1, "q_lr": 0.01},
+        {"tau": 0.1, "gradient_steps": 3, "policy_frequency": 2, "target_network_frequency": 4, "autotune": False},
+    ],
+}
+TORCH_SCRIPTS = [script for script in SCRIPTS if not script.jax]
+
+
+def torch_weights(agent):
+    """Every weight, under the path and in the layout that flax gives it."""
+    import torch
+
+    kinds = {torch.nn.Linear: "Dense", torch.nn.Conv2d: "Conv", torch.nn.LayerNorm: "LayerNorm"}
+    weights, counts = {}, collections.Counter()
+    for attribute, network in vars(agent).items():
+        for name, module in network.named_modules() if isinstance(network, torch.nn.Module) else []:
+            path, kind = [attribute, "params", *filter(None, name.split("."))], kinds.get(type(module))
+            if kind and path[-1].isdigit():  # flax numbers unnamed layers by kind.
+                counts[key := (*path[:-1], kind)] += 1
+                path[-1] = f"{kind}_{counts[key] - 1}"
+            for leaf, parameter in module.named_parameters(recurse=False):
+                array = parameter.numpy(force=True).copy()
+                if leaf == "weight":
+                    leaf = "scale" if kind == "LayerNorm" else "kernel"
+                    array = array.transpose(2, 3, 1, 0) if kind == "Conv" else array.T
+                weights[(*path, leaf)] = array
+    return weights
+
+
+def jax_weights(agent):
+    from flax import traverse_util
+
+    flat = traverse_util.flatten_dict(agent.learner)
+    return {path: np.array(array) for path, array in flat.items() if path[1:2] == ("params",)}
+
+
+def start_from(monkeypatch, script, weights):
+    from flax import traverse_util
+
+    original = script.Agent.__init__
+
+    def initialize(self, *arguments):
+        original(self, *arguments)
+        self.learner |= traverse_util.unflatten_dict(
+            {path: script.jnp.array(weights[path]) for path in jax_weights(self)}
+        )
+
+    monkeypatch.setattr(script.Agent, "__init__", initialize)
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [
+        pytest.param(script, flags, id=f"{script.name}-{number}")
+        for script in TORCH_SCRIPTS
+        for number, flags in enumerate(CASES[script.name])
+    ],
+)
+def test_the_same_weights_batches_and_noise_give_the_same_losses_and_weights(script, flags, monkeypatch):
+    # Both twins draw their noise from NumPy, so with the same first weights two whole runs must agree.
+    created = spy(monkeypatch, script.Agent, "__init__")
+    torch_run = script.run(**flags)
+    (torch_agent, args, spaces), _ = created[0]
+    first = torch_weights(script.Agent(args, spaces))
+    start_from(monkeypatch, script.twin, first)
+    jax_run = script.twin.run(**flags)
+
+    assert torch_run["updates"] == jax_run["updates"] > 1
+    torch_curves, jax_curves = curves(torch_run["run_dir"]), curves(jax_run["run_dir"])
+    assert torch_curves.keys() == jax_curves.keys()
+    for tag in torch_curves.keys() - {"charts/SPS"}:
+        assert_allclose(heights(torch_curves[tag]), heights(jax_curves[tag]), rtol=2e-3, atol=2e-5, err_msg=tag)
+    last, jax_last = torch_weights(torch_agent), jax_weights(script.twin.load_agent(jax_run["run_dir"]))
+    assert last.keys() == jax_last.keys()
+    for path in last:
+        moved = np.linalg.norm(last[path] - first[path])
+        assert moved > 0 or path[-1] in ("log_std", "log_factor"), path
+        assert np.linalg.norm(last[path] - jax_last[path]) <= 0.01 * moved, path
+
+
+@pytest.mark.parametrize("script", TORCH_SCRIPTS, ids=lambda script: script.name)
+def test_first_weights_have_the_same_spread(script):
+    def agent(script):
+        args = script.args(**script.known({"hidden_sizes": (512, 512)}))
+        with script.Envs(args, 1, "test") as envs:
+            return script.Agent(args, envs.spaces)
+
+    ours, theirs = torch_weights(agent(script)), jax_weights(agent(script.twin))
+    assert ours.keys() == theirs.keys()
+    for path in ours:
+        assert_allclose(*(np.sqrt(np.mean(side[path] ** 2)) for side in (ours, theirs)), rtol=0.12, err_msg=path)
