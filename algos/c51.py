@@ -23,7 +23,7 @@ the next state's atoms by the Bellman equation, and shares their mass out among 
     minimise  -sum(m * log p(s, a))
 
 Paper: Bellemare et al. 2017, https://arxiv.org/abs/1707.06887. Departures from it: a wider support,
-a falling learning rate, gradient clipping, and a time limit is not an ending.
+a falling learning rate, Adam's usual epsilon, gradient clipping, and a time limit is not an ending.
 
     python c51.py --env-id CartPole-v1
 """
@@ -72,9 +72,9 @@ ACTION_KINDS = ("discrete",)
 @dataclasses.dataclass(frozen=True)
 class Args:
     env_id: str = "CartPole-v1"  # A registered id, or module:Id-v0 for an env of your own
-    total_timesteps: int = 120_000  # Transitions over all envs
+    total_timesteps: int = 160_000  # Transitions over all envs
     num_envs: int = 8  # Envs stepped side by side
-    buffer_size: int = 150_000  # Transitions kept for replay
+    buffer_size: int = 200_000  # Transitions kept for replay
     learning_starts: int = 1000  # Transitions before the first update
     train_frequency: int = 8  # Transitions between rounds of updates
     gradient_steps: int = 1  # Updates in a round, each on a batch of its own
@@ -83,15 +83,15 @@ class Args:
     anneal_lr: bool = True  # Lower the learning rate linearly to 0 over the budget
     max_grad_norm: float = 10.0  # Longer gradients are scaled down to this
     gamma: float = 0.99  # Discount factor
-    target_network_frequency: int = 500  # Transitions between moves of the target
+    target_network_frequency: int = 250  # Transitions between moves of the target
     tau: float = 1.0  # The share of the way to the network that the target moves; 1 is a copy
     start_e: float = 1.0  # Epsilon, the chance of a random action, at the start
-    end_e: float = 0.05  # Epsilon's floor
-    exploration_fraction: float = 0.2  # The share of the budget over which epsilon falls
-    n_atoms: int = 101  # Points of the support
+    end_e: float = 0.02  # Epsilon's floor
+    exploration_fraction: float = 0.15  # The share of the budget over which epsilon falls
+    n_atoms: int = 51  # Points of the support
     v_min: float = -100.0  # The first atom: at most the lowest discounted return, such as min(r) / (1 - gamma)
     v_max: float = 100.0  # The last atom: at least the highest one. Returns beyond either end pile up on it
-    hidden_sizes: tuple[int, ...] = (128, 128)  # Layer widths
+    hidden_sizes: tuple[int, ...] = (64, 64)  # Layer widths
     log_frequency: int = 1000  # Transitions between logged losses
     checkpoint_frequency: int = 200_000  # Transitions between checkpoints; 0 for the last one only
 
@@ -282,7 +282,7 @@ class Agent:
         self.device = set_up_torch(args)
         self.network = DistributionNetwork(args, spaces).to(self.device)
         self.target = copy.deepcopy(self.network)
-        self.optimizer = make_adam(self.network, args.learning_rate, epsilon=0.01 / args.batch_size)
+        self.optimizer = make_adam(self.network, args.learning_rate)
         self.step = compile_step(self.descend) if args.compile else self.descend
 
     @torch.inference_mode()
@@ -676,7 +676,7 @@ class Logger(contextlib.ExitStack):
             self.bar.set_postfix_str(f"return={fmean(self.returns):.1f}", refresh=False)
         self.log(scalars, step)
         self.file.flush()
-        self.bar.update(min(step, self.bar.total) - self.bar.n)
+        self.bar.update(min(step, self.bar.total or step) - self.bar.n)
 
 
 @contextlib.contextmanager

@@ -21,7 +21,7 @@ A network learns action values from replayed transitions, against a target netwo
     minimise  huber(Q(s, a) - y)
 
 Paper: Mnih et al. 2015, https://doi.org/10.1038/nature14236. Departures from it: Adam with a falling
-learning rate in place of RMSProp, gradient clipping, and a time limit is not an ending.
+learning rate in place of RMSProp, errors clipped at 10, gradient clipping, and a time limit is not an ending.
 
     python dqn.py --env-id CartPole-v1
 """
@@ -70,25 +70,26 @@ ACTION_KINDS = ("discrete",)
 @dataclasses.dataclass(frozen=True)
 class Args:
     env_id: str = "CartPole-v1"  # A registered id, or module:Id-v0 for an env of your own
-    total_timesteps: int = 150_000  # Transitions over all envs
+    total_timesteps: int = 160_000  # Transitions over all envs
     num_envs: int = 8  # Envs stepped side by side
-    buffer_size: int = 150_000  # Transitions kept for replay
+    buffer_size: int = 200_000  # Transitions kept for replay
     learning_starts: int = 1000  # Transitions before the first update
     train_frequency: int = 8  # Transitions between rounds of updates
     gradient_steps: int = 1  # Updates in a round, each on a batch of its own
-    batch_size: int = 128  # Transitions in a batch
+    batch_size: int = 64  # Transitions in a batch
     learning_rate: float = 2e-3  # Adam's step size
     anneal_lr: bool = True  # Lower the learning rate linearly to 0 over the budget
     max_grad_norm: float = 10.0  # Longer gradients are scaled down to this
     gamma: float = 0.99  # Discount factor
-    target_network_frequency: int = 500  # Transitions between moves of the target
+    target_network_frequency: int = 400  # Transitions between moves of the target
     tau: float = 1.0  # The share of the way to the network that the target moves; 1 is a copy
     start_e: float = 1.0  # Epsilon, the chance of a random action, at the start
-    end_e: float = 0.05  # Epsilon's floor
-    exploration_fraction: float = 0.2  # The share of the budget over which epsilon falls
+    end_e: float = 0.02  # Epsilon's floor
+    exploration_fraction: float = 0.1  # The share of the budget over which epsilon falls
+    huber_delta: float = 10.0  # Errors are clipped here. The paper's 1 suits values of about 1 to 10
     double_q: bool = False  # Let the online network choose the target's action (van Hasselt et al. 2016)
     dueling: bool = False  # Learn Q as a state's value plus each action's advantage (Wang et al. 2016)
-    hidden_sizes: tuple[int, ...] = (128, 128)  # Layer widths
+    hidden_sizes: tuple[int, ...] = (64, 64)  # Layer widths
     log_frequency: int = 1000  # Transitions between logged losses
     checkpoint_frequency: int = 200_000  # Transitions between checkpoints; 0 for the last one only
 
@@ -116,7 +117,7 @@ class Args:
         check_flags(
             self,
             positive="buffer_size train_frequency gradient_steps batch_size max_grad_norm target_network_frequency"
-            " hidden_sizes log_frequency",
+            " huber_delta hidden_sizes log_frequency",
             fractions="gamma tau start_e end_e exploration_fraction",
         )
 
@@ -144,9 +145,10 @@ def q_learning_target(
     return rewards + gamma * ~terminated * chosen(next_values, next_preferences.argmax(-1))
 
 
-def huber_loss(errors: Tensor) -> Tensor:
-    """e^2 / 2 within [-1, 1] and |e| - 1/2 beyond, so that its slope is the paper's clipped error."""
-    return torch.where(abs(errors) < 1, 0.5 * errors**2, abs(errors) - 0.5)
+def huber_loss(errors: Tensor, delta: float) -> Tensor:
+    """e^2 / 2 within [-delta, delta] and linear beyond, so that its slope is the clipped error. (batch,)."""
+    clipped = errors.clip(-delta, delta)
+    return clipped * (errors - 0.5 * clipped)
 
 
 def dueling_values(outputs: Tensor) -> Tensor:
@@ -274,7 +276,7 @@ class Agent:
             preferences = self.network(batch.next_observations) if self.args.double_q else next_values
             targets = q_learning_target(batch.rewards, batch.terminated, next_values, preferences, self.args.gamma)
         values = chosen(self.network(batch.observations), batch.actions)
-        loss = huber_loss(values - targets).mean()
+        loss = huber_loss(values - targets, self.args.huber_delta).mean()
         return loss, {"losses/td_loss": loss, "losses/q_values": values.mean()}
 
     def descend(self, batch: Transitions) -> dict[str, Tensor]:
@@ -653,7 +655,7 @@ class Logger(contextlib.ExitStack):
             self.bar.set_postfix_str(f"return={fmean(self.returns):.1f}", refresh=False)
         self.log(scalars, step)
         self.file.flush()
-        self.bar.update(min(step, self.bar.total) - self.bar.n)
+        self.bar.update(min(step, self.bar.total or step) - self.bar.n)
 
 
 @contextlib.contextmanager

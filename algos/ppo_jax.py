@@ -706,7 +706,7 @@ class Logger(contextlib.ExitStack):
             self.bar.set_postfix_str(f"return={fmean(self.returns):.1f}", refresh=False)
         self.log(scalars, step)
         self.file.flush()
-        self.bar.update(min(step, self.bar.total) - self.bar.n)
+        self.bar.update(min(step, self.bar.total or step) - self.bar.n)
 
 
 @contextlib.contextmanager

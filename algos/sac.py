@@ -23,7 +23,7 @@ critics. The temperature alpha is tuned to hold the entropy at -1 for each actio
     actor: minimise alpha * log pi(a | s) - min Q(s, a),  a ~ pi(s)
 
 Paper: Haarnoja et al. 2018, https://arxiv.org/abs/1812.05905. Departures from it: the learning
-rates are higher, and entropy is measured on [-1, 1], so the env's action units don't matter.
+rates are higher, batches are smaller, and entropy is measured on [-1, 1], whatever the action units.
 
     python sac.py --env-id Pendulum-v1
 """
@@ -78,7 +78,7 @@ class Args:
     learning_starts: int = 1000  # Transitions of uniform random actions before the first update
     train_frequency: int = 1  # Transitions between rounds of updates
     gradient_steps: int = 1  # Critic updates in a round, each on a batch of its own
-    batch_size: int = 256  # Transitions in a batch
+    batch_size: int = 128  # Transitions in a batch
     policy_lr: float = 1e-3  # Adam's step size for the actor
     q_lr: float = 1e-3  # Adam's step size for the critics and the temperature
     gamma: float = 0.99  # Discount factor
@@ -705,7 +705,7 @@ class Logger(contextlib.ExitStack):
             self.bar.set_postfix_str(f"return={fmean(self.returns):.1f}", refresh=False)
         self.log(scalars, step)
         self.file.flush()
-        self.bar.update(min(step, self.bar.total) - self.bar.n)
+        self.bar.update(min(step, self.bar.total or step) - self.bar.n)
 
 
 @contextlib.contextmanager

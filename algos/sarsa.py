@@ -15,7 +15,7 @@
 """Deep semi-gradient SARSA(lambda) in torch, for discrete actions.
 
 On-policy control: a network learns the action values of the epsilon-greedy policy that is acting,
-from the latest steps alone. The target uses the action a' that is really taken next:
+using only its latest steps. The target uses the action a' that is really taken next:
 
     G = r + gamma * (1 - terminated) * ((1 - lambda) * Q(s', a') + lambda * G')
     minimise  (Q(s, a) - G)^2 / 2,  with no gradient through G
@@ -70,20 +70,20 @@ ACTION_KINDS = ("discrete",)
 @dataclasses.dataclass(frozen=True)
 class Args:
     env_id: str = "CartPole-v1"  # A registered id, or module:Id-v0 for an env of your own
-    total_timesteps: int = 400_000  # Transitions over all envs
+    total_timesteps: int = 300_000  # Transitions over all envs
     num_envs: int = 16  # Envs stepped side by side
     num_steps: int = 32  # Steps of each env in a batch, which is learned from and then dropped
     update_epochs: int = 2  # Passes over each batch
     num_minibatches: int = 4  # Optimiser steps in each pass
-    learning_rate: float = 1e-3  # Adam's step size
+    learning_rate: float = 2e-3  # Adam's step size
     anneal_lr: bool = True  # Lower the learning rate linearly to 0 over the budget
     max_grad_norm: float = 10.0  # Longer gradients are scaled down to this
     gamma: float = 0.99  # Discount factor
     trace_lambda: float = 0.8  # 0 gives one-step SARSA, 1 Monte Carlo returns to the batch's end
     start_e: float = 1.0  # Epsilon, the chance of a random action, at the start
-    end_e: float = 0.02  # Epsilon's floor
+    end_e: float = 0.1  # Epsilon's floor
     exploration_fraction: float = 0.3  # The share of the budget over which epsilon falls
-    hidden_sizes: tuple[int, ...] = (128, 128)  # Layer widths
+    hidden_sizes: tuple[int, ...] = (64, 64)  # Layer widths
     checkpoint_frequency: int = 1_000_000  # Transitions between checkpoints; 0 for the last one only
 
     seed: int = 1  # Every random stream derives from this
@@ -616,7 +616,7 @@ class Logger(contextlib.ExitStack):
             self.bar.set_postfix_str(f"return={fmean(self.returns):.1f}", refresh=False)
         self.log(scalars, step)
         self.file.flush()
-        self.bar.update(min(step, self.bar.total) - self.bar.n)
+        self.bar.update(min(step, self.bar.total or step) - self.bar.n)
 
 
 @contextlib.contextmanager

@@ -27,7 +27,7 @@ critics, its action is smoothed with noise, and the actor and the targets move l
     critics: minimise (Q1(s, a) - y)^2 + (Q2(s, a) - y)^2        actor: maximise Q1(s, mu(s))
 
 Paper: Fujimoto et al. 2018, https://arxiv.org/abs/1802.09477. Departures from it: the layers are
-256 and 256 wide, and batches hold 256 transitions.
+256 and 256 wide, and batches hold 128 transitions.
 
     python td3_jax.py --env-id Pendulum-v1
 """
@@ -79,13 +79,13 @@ ACTION_KINDS = ("bounded",)
 @dataclasses.dataclass(frozen=True)
 class Args:
     env_id: str = "Pendulum-v1"  # A registered id, or module:Id-v0 for an env of your own
-    total_timesteps: int = 12_000  # Transitions over all envs. MuJoCo needs 1000000
+    total_timesteps: int = 16_000  # Transitions over all envs. MuJoCo needs 1000000
     num_envs: int = 1  # Envs stepped side by side
     buffer_size: int = 1_000_000  # Transitions kept for replay
     learning_starts: int = 1000  # Transitions of uniform random actions before the first update
     train_frequency: int = 1  # Transitions between rounds of updates
     gradient_steps: int = 1  # Critic updates in a round, each on a batch of its own
-    batch_size: int = 256  # Transitions in a batch
+    batch_size: int = 128  # Transitions in a batch
     learning_rate: float = 1e-3  # Adam's step size, for the actor and the critic
     gamma: float = 0.99  # Discount factor
     tau: float = 0.005  # The share of the way to its network that a target moves
@@ -643,7 +643,7 @@ class Logger(contextlib.ExitStack):
             self.bar.set_postfix_str(f"return={fmean(self.returns):.1f}", refresh=False)
         self.log(scalars, step)
         self.file.flush()
-        self.bar.update(min(step, self.bar.total) - self.bar.n)
+        self.bar.update(min(step, self.bar.total or step) - self.bar.n)
 
 
 @contextlib.contextmanager

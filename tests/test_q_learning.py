@@ -74,7 +74,7 @@ def test_at_a_time_limit_the_targets_action_is_for_the_final_observation(script,
 @pytest.mark.parametrize("double_q", [False, True])
 def test_the_loss_takes_its_target_from_the_target_network(script, double_q, monkeypatch):
     samples = spy(monkeypatch, script.ReplayBuffer, "sample")
-    agent = script.trained(double_q=double_q, learning_rate=0.05, target_network_frequency=1000)
+    agent = script.trained(double_q=double_q, huber_delta=1, learning_rate=0.05, target_network_frequency=1000)
     batch = script.Transitions(*(field[0] for field in samples[-1][1]))
     untrained = script.Agent(agent.args, agent.spaces)
     target, online = (script.forward(owner, "network", batch.next_observations) for owner in (untrained, agent))

@@ -28,7 +28,8 @@ def test_q_learning_target(script):
 
 @defining("huber_loss")
 def test_huber_loss(script):
-    assert_allclose(script.maths("huber_loss", [-3, -1, 0, 0.5, 2]), [2.5, 0.5, 0, 0.125, 1.5])
+    assert_allclose(script.maths("huber_loss", [-3, -1, 0, 0.5, 2], 1), [2.5, 0.5, 0, 0.125, 1.5])
+    assert_allclose(script.maths("huber_loss", [-30.0, 4], 10), [250, 8])
 
 
 @defining("dueling_values")
