@@ -411,7 +411,7 @@ def check_flags(args: Args, positive: str, fractions: str, signed: str = "") -> 
     """Numbers must be finite, and 0 or more unless they are named under another rule."""
     positives = [*positive.split(), "total_timesteps", "num_envs", "eval_max_steps", "torch_threads"]
     for name, value in vars(args).items():
-        for number in value if isinstance(value, tuple) else [value]:
+        for number in value if isinstance(value, tuple | list) else [value]:
             if isinstance(number, int | float):
                 fault = f"--{name.replace('_', '-')} is {number}, but must be"
                 require(math.isfinite(number), f"{fault} finite.")
@@ -421,6 +421,7 @@ def check_flags(args: Args, positive: str, fractions: str, signed: str = "") -> 
     with explaining("""--env-kwargs must be a JSON object, like '{"key": 1}'.""", ValueError, AttributeError):
         limit = json.loads(args.env_kwargs).get("max_episode_steps", 1)
     require(type(limit) is int and limit > 0, f"max_episode_steps is {limit!r}, but must be a whole number above 0.")
+    require(args.eval_episodes or not args.capture_video, "--capture-video films an evaluation: raise --eval-episodes.")
     require(args.env_id.count(":") < 2, f"--env-id is {args.env_id}, but must look like Env-v0 or module:Env-v0.")
 
 
@@ -536,7 +537,7 @@ class Envs(contextlib.ExitStack):
             actions = actions.clip(space.low, space.high).astype(space.dtype)
         if self.args.env_backend == "gymnasium":  # The vector env's own `step` would cost a tenth of PPO's time.
             batch, *outcome, infos = zip(*(env.step(action) for env, action in zip(self.vector.envs, actions)))
-            rewards, terminated, truncated = np.array(outcome, float)
+            rewards, terminated, truncated = (np.array(column, float).ravel() for column in outcome)
             info = {key: [own.get(key) for own in infos] for key in keys}
             return list(batch), rewards, terminated != 0, truncated != 0, info
         *outcome, info = self.vector.step(actions)
@@ -626,7 +627,8 @@ class Logger(contextlib.ExitStack):
         self.file = self.enter_context((folder / f"events.out.tfevents.{time.time_ns()}").open("wb"))
         self.write(file_version="brain.Event:2")
         # An indented block is shown as it is, whatever Markdown a user's text holds.
-        self.write(step=first_step, summary=text_pb("hyperparameters", json.dumps(vars(args), indent=4).strip("{}")))
+        flags = json.dumps(vars(args), indent=4, default=os.fspath).strip("{}")
+        self.write(step=first_step, summary=text_pb("hyperparameters", flags))
         pace: Any = {"mininterval": 0.2 if sys.stderr.isatty() else 30, "miniters": 0}
         self.bar = self.enter_context(tqdm(total=args.total_timesteps, initial=first_step, unit="step", **pace))
 
@@ -674,9 +676,7 @@ def save_checkpoint(folder: Path, states: dict[str, Any]) -> None:
 
     def store(array: Any) -> dict[str, str]:
         entries[key := f"array_{len(entries)}"] = array = np.asarray(array)
-        require(
-            array.dtype.kind != "f" or np.isfinite(array).all(), "A weight is not finite. Try a lower learning rate."
-        )
+        require(np.isfinite(array).all(), "A weight is not finite. Try a lower learning rate.")
         return {"$array": key}
 
     texts = {name: json.dumps(state, default=store) for name, state in states.items()}
@@ -709,23 +709,24 @@ class Run(contextlib.ExitStack):
     """A run's folder. Nothing is written before `start`, so a refused run leaves nothing behind."""
 
     # What may change when a run goes on: the budget, and the flags for device, logging and evaluation.
-    FREE_FLAGS = "total_timesteps|run_dir|cuda|compile|torch_|log_|track|wandb_|eval_|capture_|save_|checkpoint_"
+    FREE_FLAGS = (
+        "total_timesteps|run_dir|cuda|compile|torch_.+|log_info|log_frequency|track|wandb_.+|checkpoint_frequency"
+        "|eval_episodes|eval_frequency|eval_max_steps|capture_video"
+    )
 
     def __init__(self, args: Args) -> None:
         super().__init__()
         name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns() // 1000}")
         self.args, self.folder, self.id = args, Path(args.run_dir or f"runs/{name}"), uuid.uuid4().hex
-        self.found = {path.name.split(".")[0] for path in self.folder.glob("*") if path.suffix != ".partial"}
-        if self.found & {"config", "events", "checkpoint", "result"}:
+        self.found = {path.name.split(".out.")[0] for path in self.folder.glob("*")}
+        if self.found & {"config.json", "events", "checkpoint.npz", "result.json"}:
             saved, self.id = read_config(self.folder)
             for flag, value in vars(saved).items():
-                fault = (
-                    f"{self.folder} holds a run with --{flag.replace('_', '-')} {value}. Use that, or a new --run-dir."
-                )
-                require(re.match(self.FREE_FLAGS, flag) or np.array_equal(value, getattr(args, flag)), fault)
-        self.finished = "result" in self.found and self.result()["global_step"] >= args.total_timesteps
+                fault = f"{self.folder} has --{flag.replace('_', '-')} {value}. Keep that, or use a new --run-dir."
+                require(re.fullmatch(self.FREE_FLAGS, flag) or np.array_equal(value, getattr(args, flag)), fault)
+        self.finished = "result.json" in self.found and self.result()["global_step"] >= args.total_timesteps
         self.progress: dict[str, Any] = {"global_step": 0, "returns": [], "event_sizes": {}}
-        if self.found & {"checkpoint", "result"} and not self.finished:
+        if self.found & {"checkpoint.npz", "result.json"} and not self.finished:
             self.progress = load_checkpoint(self.folder)
         self.first_step: int = self.progress["global_step"]
 
@@ -738,7 +739,7 @@ class Run(contextlib.ExitStack):
         with explaining(f"Can't write to {self.folder}, or another run is using it.", OSError):
             self.folder.mkdir(parents=True, exist_ok=True)
             self.enter_context(filelock.FileLock(self.folder / ".lock", blocking=False))
-        for path in self.folder.glob("events.out.*") if "result" not in self.found else []:
+        for path in self.folder.glob("events.out.*") if "result.json" not in self.found else []:
             # The steps after the checkpoint will be taken and logged again.
             os.truncate(path, size) if (size := self.progress["event_sizes"].get(path.name)) else path.unlink()
         libraries = {"numpy", "gymnasium", "torch", "jax", "flax", "optax", "envpool", "mujoco"} & {*sys.modules}
@@ -746,23 +747,22 @@ class Run(contextlib.ExitStack):
         script_hash = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
         self.write_json("config.json", args=vars(args), versions=versions, script_hash=script_hash, id=self.id)
         self.logger = self.enter_context(Logger(args, self.folder, self.id, self.first_step, self.progress["returns"]))
-        if "result" in self.found:  # A finished run with a larger budget. Saving keeps its last evaluation's point.
+        if "result.json" in self.found:  # A larger budget. Saving keeps the last evaluation's point on its curve.
             self.save(self.first_step)
             (self.folder / "result.json").unlink()
         return self.logger
 
     def write_json(self, name: str, **content: Any) -> None:
         with replacing(self.folder / name) as file:
-            file.write(json.dumps(content, indent=2).encode())
+            file.write(json.dumps(content, indent=2, default=os.fspath).encode())
 
     def save(self, global_step: int) -> None:
         self.logger.file.flush()
         if self.args.save_model:
             sizes = {path.name: path.stat().st_size for path in self.folder.glob("events.out.*")}
             progress = {"global_step": global_step, "returns": list(self.logger.returns), "event_sizes": sizes}
-            save_checkpoint(
-                self.folder, {name: part.state() for name, part in self.parts.items()} | {"progress": progress}
-            )
+            states = {name: part.state() for name, part in self.parts.items()}
+            save_checkpoint(self.folder, states | {"progress": progress})
 
     def evaluate(self, global_step: int, last: bool = False) -> list[float]:
         if not self.args.eval_episodes or (global_step >= self.args.total_timesteps and not last):

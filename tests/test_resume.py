@@ -93,7 +93,7 @@ def test_a_lone_copy_survives_kill_9_and_its_saved_agent_plays_the_same(script, 
 
 
 def test_a_finished_run_is_left_alone(monkeypatch):
-    first = PPO.run(run_dir="run", eval_episodes=1)
+    first = PPO.run(run_dir=Path("run"), eval_episodes=1)
     before, made = contents("run"), spy(monkeypatch, PPO.module, "make_envs")
     assert PPO.run(run_dir="run", eval_episodes=1) == first
     assert (contents("run"), made) == (before, [])
@@ -134,7 +134,7 @@ def test_no_save_model_writes_no_checkpoint_and_still_guards_the_run():
     before = contents("run")
     assert not any("checkpoint" in path.name for path in before)
     with pytest.raises(PPO.RunError, match="no checkpoint"):
-        PPO.run(run_dir="run", total_timesteps=256)
+        PPO.run(run_dir="run", save_model=False, total_timesteps=256)
     assert contents("run") == before
 
 

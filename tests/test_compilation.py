@@ -1,0 +1,62 @@
+"""Compiled updates give the same numbers as eager ones, and are not compiled again and again."""
+
+import pytest
+from harness import for_scripts, heights, repeatable_curves, spy
+from numpy.testing import assert_allclose
+
+
+def after_updates(script, monkeypatch, count, action):
+    original, calls = script.Agent.update, []
+
+    def update(*arguments):
+        calls.append(None)
+        if len(calls) == count + 1:
+            action()
+        return original(*arguments)
+
+    monkeypatch.setattr(script.Agent, "update", update)
+    return calls
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@for_scripts(lambda script: not script.jax)
+def test_compile_changes_no_number_and_follows_the_schedule_without_recompiling(script, monkeypatch):
+    torch = script.torch
+    flags = {"total_timesteps": 160, "num_envs": 8, **script.known({"num_steps": 4, "tau": 0.1})}
+    eager = repeatable_curves(script.run(**flags)["run_dir"])
+    calls = after_updates(script, monkeypatch, 3, lambda: torch.compiler.set_stance("fail_on_recompile"))
+    graphs = []
+
+    def backend(graph, _inputs):  # Tracing is what the script's code can break. Inductor would add minutes.
+        graphs.append(graph)
+        return graph
+
+    original = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda function, mode: original(function, backend=backend))
+    torch.compiler.reset()
+    try:
+        compiled = repeatable_curves(script.run(**flags, compile=True)["run_dir"])
+    finally:
+        torch.compiler.set_stance("default")
+    assert len(calls) > 3 and graphs
+    assert eager.keys() == compiled.keys()
+    for tag in eager:
+        assert_allclose(heights(compiled[tag]), heights(eager[tag]), rtol=1e-3, atol=1e-5, err_msg=tag)
+
+
+@for_scripts(lambda script: script.jax)
+def test_jax_compiles_nothing_after_the_first_update_and_donates_its_state(script, monkeypatch, caplog):
+    jax = script.module.jax
+    created, held = spy(monkeypatch, script.Agent, "__init__"), []
+
+    def start_watching():
+        (agent, *_), _ = created[0]
+        held.extend(jax.tree.leaves(agent.learner))
+        caplog.clear()
+
+    calls = after_updates(script, monkeypatch, 1, start_watching)
+    with jax.log_compiles():
+        script.run(**script.known({"target_network_frequency": 4}))
+    assert len(calls) > 3
+    assert "Compiling" not in caplog.text
+    assert held and all(array.is_deleted() for array in held)
