@@ -453,10 +453,9 @@ def make_envs(args: Args, seeds: list[int]) -> Any:
     try:
         if args.env_backend == "envpool":
             with explaining("EnvPool needs pip install envpool, libegl1 and libopengl0.", ImportError, OSError):
+                if sys.platform == "linux":  # Unless this comes first, EnvPool 1.2.5 aborts when MuJoCo renders.
+                    ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
                 import envpool
-
-                if args.capture_video and sys.platform == "linux":
-                    ctypes.CDLL("libEGL.so.1")  # Without it, EnvPool 1.2.5 aborts when MuJoCo renders.
             require(args.env_id in envpool.list_all_envs(), f"EnvPool has no {args.env_id}. Check --env-id.")
             return envpool.make_gymnasium(args.env_id, num_envs=len(seeds), seed=seeds, **options)
         mode, settings, wrappers = "sync", {"autoreset_mode": "Disabled"}, []

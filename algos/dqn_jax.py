@@ -25,7 +25,7 @@ A network learns action values from replayed transitions, against a target netwo
     minimise  huber(Q(s, a) - y)
 
 Paper: Mnih et al. 2015, https://doi.org/10.1038/nature14236. Departures from it: Adam with a falling
-learning rate in place of RMSProp, errors clipped at 10, gradient clipping, and a time limit is not an ending.
+learning rate in place of RMSProp, errors clipped at 30, gradient clipping, and a time limit is not an ending.
 
     python dqn_jax.py --env-id CartPole-v1
 """
@@ -77,23 +77,23 @@ ACTION_KINDS = ("discrete",)
 @dataclasses.dataclass(frozen=True)
 class Args:
     env_id: str = "CartPole-v1"  # A registered id, or module:Id-v0 for an env of your own
-    total_timesteps: int = 160_000  # Transitions over all envs
-    num_envs: int = 8  # Envs stepped side by side
+    total_timesteps: int = 200_000  # Transitions over all envs
+    num_envs: int = 16  # Envs stepped side by side
     buffer_size: int = 200_000  # Transitions kept for replay
     learning_starts: int = 1000  # Transitions before the first update
-    train_frequency: int = 8  # Transitions between rounds of updates
+    train_frequency: int = 16  # Transitions between rounds of updates
     gradient_steps: int = 1  # Updates in a round, each on a batch of its own
-    batch_size: int = 64  # Transitions in a batch
-    learning_rate: float = 2e-3  # Adam's step size
+    batch_size: int = 256  # Transitions in a batch
+    learning_rate: float = 4e-3  # Adam's step size
     anneal_lr: bool = True  # Lower the learning rate linearly to 0 over the budget
-    max_grad_norm: float = 10.0  # Longer gradients are scaled down to this
+    max_grad_norm: float = 1000.0  # Longer gradients are scaled down to this
     gamma: float = 0.99  # Discount factor
-    target_network_frequency: int = 400  # Transitions between moves of the target
+    target_network_frequency: int = 480  # Transitions between moves of the target
     tau: float = 1.0  # The share of the way to the network that the target moves; 1 is a copy
     start_e: float = 1.0  # Epsilon, the chance of a random action, at the start
     end_e: float = 0.02  # Epsilon's floor
     exploration_fraction: float = 0.1  # The share of the budget over which epsilon falls
-    huber_delta: float = 10.0  # Errors are clipped here. The paper's 1 suits values of about 1 to 10
+    huber_delta: float = 30.0  # Errors are clipped here. The paper's 1 suits values of about 1 to 10
     double_q: bool = False  # Let the online network choose the target's action (van Hasselt et al. 2016)
     dueling: bool = False  # Learn Q as a state's value plus each action's advantage (Wang et al. 2016)
     hidden_sizes: tuple[int, ...] = (64, 64)  # Layer widths
@@ -431,10 +431,9 @@ def make_envs(args: Args, seeds: list[int]) -> Any:
     try:
         if args.env_backend == "envpool":
             with explaining("EnvPool needs pip install envpool, libegl1 and libopengl0.", ImportError, OSError):
+                if sys.platform == "linux":  # Unless this comes first, EnvPool 1.2.5 aborts when MuJoCo renders.
+                    ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
                 import envpool
-
-                if args.capture_video and sys.platform == "linux":
-                    ctypes.CDLL("libEGL.so.1")  # Without it, EnvPool 1.2.5 aborts when MuJoCo renders.
             require(args.env_id in envpool.list_all_envs(), f"EnvPool has no {args.env_id}. Check --env-id.")
             return envpool.make_gymnasium(args.env_id, num_envs=len(seeds), seed=seeds, **options)
         mode, settings, wrappers = "sync", {"autoreset_mode": "Disabled"}, []

@@ -1,14 +1,14 @@
 # /// script
 # requires-python = ">=3.11"
 # dependencies = [
-#     "ale-py==0.12.1",
 #     "gymnasium[mujoco]==1.4.0",
-#     "opencv-python-headless",
 #     "sbx-rl==0.28.0",
 #     "stable-baselines3==2.9.2",
 # ]
 # ///
 """Train Stable-Baselines3 or SBX on the work that plainrl's flags describe, and print its steady steps/s.
+
+It knows PPO, SAC, TD3 and DDPG. With `eval_episodes` among the flags, it also prints the mean greedy return.
 
 speed.py runs this with `uv run --script`, which keeps the peers out of the project's lock.
 
@@ -25,9 +25,10 @@ from typing import Any
 import numpy as np
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.noise import NormalActionNoise
-from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+from stable_baselines3.common.vec_env import VecNormalize
 
 
 class Stopwatch(BaseCallback):
@@ -48,9 +49,7 @@ class Stopwatch(BaseCallback):
 
 
 def make_envs(flags: SimpleNamespace) -> Any:
-    if "NoFrameskip" in flags.env_id:
-        return VecFrameStack(make_atari_env(f"ale_py:{flags.env_id}", flags.num_envs), 4)
-    envs = make_vec_env(flags.env_id, flags.num_envs)
+    envs = make_vec_env(flags.env_id, flags.num_envs, seed=getattr(flags, "seed", 1))
     return VecNormalize(envs) if getattr(flags, "norm_obs", False) else envs
 
 
@@ -64,17 +63,11 @@ def settings(algorithm: str, flags: SimpleNamespace, envs: Any) -> dict[str, Any
             "ent_coef": flags.ent_coef,
             "clip_range_vf": 0.2,
         }
-    replay = {name: getattr(flags, name) for name in ("batch_size", "buffer_size", "learning_starts")}
-    if algorithm == "dqn":
-        return replay | {
-            "learning_rate": flags.learning_rate,
-            "train_freq": flags.train_frequency,
-            "target_update_interval": flags.target_network_frequency,
-            "exploration_fraction": flags.exploration_fraction,
-            "exploration_final_eps": flags.end_e,
-        }
+    replay = {name: getattr(flags, name) for name in ("learning_rate", "batch_size", "learning_starts")}
+    if algorithm == "sac":
+        return replay | {"ent_coef": "auto_0.2"}
     zeros = np.zeros(envs.action_space.shape)
-    return replay | ({} if algorithm == "sac" else {"action_noise": NormalActionNoise(zeros, zeros + 0.1)})
+    return replay | {"action_noise": NormalActionNoise(zeros, zeros + 0.1)}
 
 
 def main() -> None:
@@ -82,14 +75,13 @@ def main() -> None:
     torch.set_num_threads(1)
     learner = getattr(importlib.import_module({"sb3": "stable_baselines3", "sbx": "sbx"}[library]), algorithm.upper())
     envs, stopwatch = make_envs(flags), Stopwatch()
-    network = {"net_arch": list(flags.hidden_sizes)} if hasattr(flags, "hidden_sizes") else {}
-    if (library, algorithm) == ("sbx", "dqn"):  # It takes one width for both layers.
-        network = {"n_units": int(np.prod(flags.hidden_sizes) ** 0.5)}
-    model = learner(
-        "MlpPolicy" if network else "CnnPolicy", envs, policy_kwargs=network, **settings(algorithm, flags, envs)
-    )
+    network, seed = {"net_arch": flags.hidden_sizes}, getattr(flags, "seed", 1)
+    model = learner("MlpPolicy", envs, policy_kwargs=network, seed=seed, **settings(algorithm, flags, envs))
     model.learn(flags.total_timesteps, stopwatch)
-    print(json.dumps({"sps": stopwatch.steps_per_second()}))
+    result = {"sps": stopwatch.steps_per_second()}
+    if episodes := getattr(flags, "eval_episodes", 0):
+        result["eval_return"] = float(np.mean(evaluate_policy(model, envs, episodes, return_episode_rewards=True)[0]))
+    print(json.dumps(result))
 
 
 if __name__ == "__main__":

@@ -62,6 +62,14 @@ def test_actions_are_rescaled_to_each_dimensions_bounds(script, monkeypatch):
     import probe_envs
 
     steps = spy(monkeypatch, probe_envs.Target, "step")
-    script.run("Target", **patient(script, eval_episodes=1))
+    # A slow actor, so that it isn't driven into a corner before the critic has the shape of the reward.
+    gentle = {
+        "learning_rate": 0.002,
+        "policy_lr": 0.001,
+        "alpha": 0.01,
+        "learning_starts": 1200,
+        "total_timesteps": 3600,
+    }
+    script.run("Target", **patient(script, eval_episodes=1, **(script.known(gentle) if script.continuous else {})))
     (_, greedy_action), _ = steps[-1]
     assert_allclose(greedy_action, [5, -8], atol=0.45)

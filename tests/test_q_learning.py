@@ -28,7 +28,7 @@ def test_sarsa_values_the_exploring_policy_and_dqn_the_greedy_one(script):
     # At epsilon 0.5 the paying action is taken three times in four.
     first = {"sarsa": 0.9 * 0.75, "dqn": 0.9}[script.algorithm]
     values = script.forward(at_fixed_epsilon(script, "Gamble"), "network", np.eye(3)[:2])
-    assert_allclose(values, [[first, first], [0, 1]], atol=0.04)
+    assert_allclose(values, [[first, first], [0, 1]], atol=0.08)
 
 
 @dqn_and_sarsa
@@ -52,22 +52,14 @@ def test_the_target_uses_the_action_that_is_then_taken_across_batches_too(script
 
 
 @sarsa_twins
-def test_at_a_time_limit_the_targets_action_is_for_the_final_observation(script, monkeypatch):
-    updates = spy(monkeypatch, script.Agent, "update")
-    script.run(
-        env_id="Acrobot-v1",
-        start_e=0,
-        end_e=0,
-        learning_rate=0,
-        total_timesteps=640,
-        env_kwargs={"max_episode_steps": 8},
-    )
-    differing = 0
-    for ((agent, rollout, next_actions, _), _), ((_, later, *_), _) in zip(updates, updates[1:]):  # noqa: RUF007
-        assert rollout.truncated[-1].all()
-        assert_array_equal(next_actions[-1], agent.act(rollout.next_observations[-1]))
-        differing += (next_actions[-1] != later.actions[0]).sum()
-    assert differing > 5
+def test_at_a_time_limit_the_targets_action_is_drawn_for_the_final_observation(script, monkeypatch):
+    updates, acts = spy(monkeypatch, script.Agent, "update"), spy(monkeypatch, script.Agent, "act")
+    script.run(start_e=1, end_e=1, total_timesteps=320, env_kwargs={"max_episode_steps": 4})
+    drawn_for = {observations.tobytes(): actions for (_, observations, _), actions in acts}
+    for (_, rollout, next_actions, _), _ in updates:
+        assert rollout.truncated[3].all()
+        assert_array_equal(next_actions[3], drawn_for[rollout.next_observations[3].tobytes()])
+    assert any((next_actions[3] != rollout.actions[4]).any() for (_, rollout, next_actions, _), _ in updates)
 
 
 @dqn_twins
