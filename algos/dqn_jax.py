@@ -84,11 +84,11 @@ class Args:
     train_frequency: int = 16  # Transitions between rounds of updates
     gradient_steps: int = 1  # Updates in a round, each on a batch of its own
     batch_size: int = 256  # Transitions in a batch
-    learning_rate: float = 4e-3  # Adam's step size
+    learning_rate: float = 7e-3  # Adam's step size
     anneal_lr: bool = True  # Lower the learning rate linearly to 0 over the budget
     max_grad_norm: float = 1000.0  # Longer gradients are scaled down to this
     gamma: float = 0.99  # Discount factor
-    target_network_frequency: int = 480  # Transitions between moves of the target
+    target_network_frequency: int = 560  # Transitions between moves of the target
     tau: float = 1.0  # The share of the way to the network that the target moves; 1 is a copy
     start_e: float = 1.0  # Epsilon, the chance of a random action, at the start
     end_e: float = 0.02  # Epsilon's floor

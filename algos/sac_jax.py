@@ -308,7 +308,7 @@ class Agent:
                 learner = minimize(learner, "temperature", gradients, self.args.q_lr)
         return learner, jnp.stack([loss, alpha, alpha_loss])
 
-    def step(self, learner: Learner, inputs: Any) -> tuple[Learner, tuple[dict[str, Array], Array]]:
+    def step(self, learner: Learner, inputs: Any) -> tuple[Learner, Any]:
         batch, noise, target_due, actor_due = inputs
         gradients, metrics = jax.grad(self.critic_loss, has_aux=True)(learner["critic"], learner, batch, noise[0])
         learner = minimize(learner, "critic", gradients, self.args.q_lr)

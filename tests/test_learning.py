@@ -67,9 +67,10 @@ def test_actions_are_rescaled_to_each_dimensions_bounds(script, monkeypatch):
         "learning_rate": 0.002,
         "policy_lr": 0.001,
         "alpha": 0.01,
+        "hidden_sizes": (64, 64),
         "learning_starts": 1200,
         "total_timesteps": 3600,
     }
     script.run("Target", **patient(script, eval_episodes=1, **(script.known(gentle) if script.continuous else {})))
     (_, greedy_action), _ = steps[-1]
-    assert_allclose(greedy_action, [5, -8], atol=0.45)
+    assert_allclose((greedy_action - [5, -8]) / [2, 4.5], 0, atol=0.2)  # In half-widths of the box.
