@@ -128,12 +128,13 @@ def q_target(rewards: Tensor, terminated: Tensor, next_values: Tensor, gamma: fl
 # ---- Networks ----
 
 
-def relu_network(sizes: Sequence[int]) -> nn.Sequential:
-    """Weights uniform within 1 / sqrt(inputs), and zero biases."""
+def relu_network(sizes: Sequence[int], hidden_scale: float = 1.0) -> nn.Sequential:
+    """Weights uniform within scale / sqrt(inputs), and zero biases. The last layer's scale is 1."""
+    scales = [hidden_scale] * (len(sizes) - 2) + [1.0]
     layers: list[nn.Module] = []
-    for inputs, outputs in itertools.pairwise(sizes):
+    for (inputs, outputs), scale in zip(itertools.pairwise(sizes), scales):
         linear = nn.Linear(inputs, outputs)
-        nn.init.uniform_(linear.weight, -(inputs**-0.5), inputs**-0.5)
+        nn.init.uniform_(linear.weight, -scale * inputs**-0.5, scale * inputs**-0.5)
         nn.init.zeros_(linear.bias)
         layers += [linear, nn.ReLU(inplace=True)]
     return nn.Sequential(*layers[:-1])

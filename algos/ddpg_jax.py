@@ -131,16 +131,18 @@ def q_target(rewards: Array, terminated: Array, next_values: Array, gamma: float
 
 
 class ReluNetwork(nn.Module):
-    """Weights uniform within 1 / sqrt(inputs), and zero biases."""
+    """Weights uniform within scale / sqrt(inputs), and zero biases. The last layer's scale is 1."""
 
     sizes: Sequence[int]
+    hidden_scale: float = 1.0
 
     @nn.compact
     def __call__(self, inputs: Array) -> Array:
-        initializer = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+        hidden = nn.initializers.variance_scaling(self.hidden_scale**2 / 3, "fan_in", "uniform")
         for size in self.sizes[:-1]:
-            inputs = nn.relu(nn.Dense(size, kernel_init=initializer)(inputs))
-        return nn.Dense(self.sizes[-1], kernel_init=initializer)(inputs)
+            inputs = nn.relu(nn.Dense(size, kernel_init=hidden)(inputs))
+        last = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+        return nn.Dense(self.sizes[-1], kernel_init=last)(inputs)
 
 
 class Actor(nn.Module):

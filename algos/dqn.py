@@ -77,7 +77,7 @@ class Args:
     train_frequency: int = 16  # Transitions between rounds of updates
     gradient_steps: int = 1  # Updates in a round, each on a batch of its own
     batch_size: int = 256  # Transitions in a batch
-    learning_rate: float = 7e-3  # Adam's step size
+    learning_rate: float = 6e-3  # Adam's step size
     anneal_lr: bool = True  # Lower the learning rate linearly to 0 over the budget
     max_grad_norm: float = 1000.0  # Longer gradients are scaled down to this
     gamma: float = 0.99  # Discount factor
@@ -87,6 +87,7 @@ class Args:
     end_e: float = 0.02  # Epsilon's floor
     exploration_fraction: float = 0.1  # The share of the budget over which epsilon falls
     huber_delta: float = 30.0  # Errors are clipped here. The paper's 1 suits values of about 1 to 10
+    init_scale: float = 3.0  # Multiplies the hidden layers' first weights. Large values are learned better from 3
     double_q: bool = False  # Let the online network choose the target's action (van Hasselt et al. 2016)
     dueling: bool = False  # Learn Q as a state's value plus each action's advantage (Wang et al. 2016)
     hidden_sizes: tuple[int, ...] = (64, 64)  # Layer widths
@@ -117,7 +118,7 @@ class Args:
         check_flags(
             self,
             positive="buffer_size train_frequency gradient_steps batch_size max_grad_norm target_network_frequency"
-            " huber_delta hidden_sizes log_frequency",
+            " huber_delta init_scale hidden_sizes log_frequency",
             fractions="gamma tau start_e end_e exploration_fraction",
         )
 
@@ -160,12 +161,13 @@ def dueling_values(outputs: Tensor) -> Tensor:
 # ---- Networks ----
 
 
-def relu_network(sizes: Sequence[int]) -> nn.Sequential:
-    """Weights uniform within 1 / sqrt(inputs), and zero biases."""
+def relu_network(sizes: Sequence[int], hidden_scale: float = 1.0) -> nn.Sequential:
+    """Weights uniform within scale / sqrt(inputs), and zero biases. The last layer's scale is 1."""
+    scales = [hidden_scale] * (len(sizes) - 2) + [1.0]
     layers: list[nn.Module] = []
-    for inputs, outputs in itertools.pairwise(sizes):
+    for (inputs, outputs), scale in zip(itertools.pairwise(sizes), scales):
         linear = nn.Linear(inputs, outputs)
-        nn.init.uniform_(linear.weight, -(inputs**-0.5), inputs**-0.5)
+        nn.init.uniform_(linear.weight, -scale * inputs**-0.5, scale * inputs**-0.5)
         nn.init.zeros_(linear.bias)
         layers += [linear, nn.ReLU(inplace=True)]
     return nn.Sequential(*layers[:-1])
@@ -175,7 +177,8 @@ class QNetwork(nn.Module):
     def __init__(self, args: Args, spaces: Spaces) -> None:
         super().__init__()
         self.dueling = args.dueling
-        self.layers = relu_network([spaces.observation_size, *args.hidden_sizes, spaces.action_size + args.dueling])
+        sizes = [spaces.observation_size, *args.hidden_sizes, spaces.action_size + args.dueling]
+        self.layers = relu_network(sizes, args.init_scale)
 
     def forward(self, observations: Tensor) -> Tensor:
         outputs = self.layers(observations)

@@ -84,7 +84,7 @@ class Args:
     train_frequency: int = 16  # Transitions between rounds of updates
     gradient_steps: int = 1  # Updates in a round, each on a batch of its own
     batch_size: int = 256  # Transitions in a batch
-    learning_rate: float = 7e-3  # Adam's step size
+    learning_rate: float = 6e-3  # Adam's step size
     anneal_lr: bool = True  # Lower the learning rate linearly to 0 over the budget
     max_grad_norm: float = 1000.0  # Longer gradients are scaled down to this
     gamma: float = 0.99  # Discount factor
@@ -94,6 +94,7 @@ class Args:
     end_e: float = 0.02  # Epsilon's floor
     exploration_fraction: float = 0.1  # The share of the budget over which epsilon falls
     huber_delta: float = 30.0  # Errors are clipped here. The paper's 1 suits values of about 1 to 10
+    init_scale: float = 3.0  # Multiplies the hidden layers' first weights. Large values are learned better from 3
     double_q: bool = False  # Let the online network choose the target's action (van Hasselt et al. 2016)
     dueling: bool = False  # Learn Q as a state's value plus each action's advantage (Wang et al. 2016)
     hidden_sizes: tuple[int, ...] = (64, 64)  # Layer widths
@@ -119,7 +120,7 @@ class Args:
         check_flags(
             self,
             positive="buffer_size train_frequency gradient_steps batch_size max_grad_norm target_network_frequency"
-            " huber_delta hidden_sizes log_frequency",
+            " huber_delta init_scale hidden_sizes log_frequency",
             fractions="gamma tau start_e end_e exploration_fraction",
         )
 
@@ -163,16 +164,18 @@ def dueling_values(outputs: Array) -> Array:
 
 
 class ReluNetwork(nn.Module):
-    """Weights uniform within 1 / sqrt(inputs), and zero biases."""
+    """Weights uniform within scale / sqrt(inputs), and zero biases. The last layer's scale is 1."""
 
     sizes: Sequence[int]
+    hidden_scale: float = 1.0
 
     @nn.compact
     def __call__(self, inputs: Array) -> Array:
-        initializer = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+        hidden = nn.initializers.variance_scaling(self.hidden_scale**2 / 3, "fan_in", "uniform")
         for size in self.sizes[:-1]:
-            inputs = nn.relu(nn.Dense(size, kernel_init=initializer)(inputs))
-        return nn.Dense(self.sizes[-1], kernel_init=initializer)(inputs)
+            inputs = nn.relu(nn.Dense(size, kernel_init=hidden)(inputs))
+        last = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+        return nn.Dense(self.sizes[-1], kernel_init=last)(inputs)
 
 
 class QNetwork(nn.Module):
@@ -180,7 +183,8 @@ class QNetwork(nn.Module):
     spaces: Spaces
 
     def setup(self) -> None:
-        self.layers = ReluNetwork([*self.args.hidden_sizes, self.spaces.action_size + self.args.dueling])
+        sizes = [*self.args.hidden_sizes, self.spaces.action_size + self.args.dueling]
+        self.layers = ReluNetwork(sizes, self.args.init_scale)
 
     def __call__(self, observations: Array) -> Array:
         outputs = self.layers(observations)
