@@ -45,7 +45,7 @@ def command_line(flags: dict[str, Any]) -> list[str]:
         if isinstance(value, bool):
             words.append(f"--{flag}" if value else f"--no-{flag}")
         else:
-            words += [f"--{flag}", *map(str, value if isinstance(value, list) else [value])]
+            words += [f"--{flag}", *map(str, value if isinstance(value, list | tuple) else [value])]
     return words
 
 

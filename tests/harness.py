@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+from benchmark.speed import command_line
+
 ROOT = Path(__file__).parent.parent
 
 # Flags for a run of a second or so. Each script takes the ones that it has.
@@ -74,14 +76,7 @@ class Script:
         return self.load_agent(self.run(probe, **flags)["run_dir"])
 
     def command(self, probe=None, **flags):
-        words = []
-        for name, value in self.flags(probe, **flags).items():
-            flag = name.replace("_", "-")
-            if isinstance(value, bool):
-                words.append(f"--{flag}" if value else f"--no-{flag}")
-            else:
-                words += [f"--{flag}", *map(str, value if isinstance(value, tuple) else [value])]
-        return words
+        return command_line(self.flags(probe, **flags))
 
     def array(self, value):
         """A list or NumPy array as the script's kind of array. Anything else is left as it is."""
