@@ -68,6 +68,8 @@ def test_the_loss_takes_its_target_from_the_target_network(script, double_q, mon
     samples = spy(monkeypatch, script.ReplayBuffer, "sample")
     agent = script.trained(double_q=double_q, huber_delta=1, learning_rate=0.05, target_network_frequency=1000)
     batch = script.Transitions(*(field[0] for field in samples[-1][1]))
+    # Spread wide, so that the two networks prefer different actions somewhere.
+    batch = batch._replace(next_observations=np.random.default_rng(0).standard_normal((32, 4), np.float32))
     untrained = script.Agent(agent.args, agent.spaces)
     target, online = (script.forward(owner, "network", batch.next_observations) for owner in (untrained, agent))
     assert (target.argmax(-1) != online.argmax(-1)).any()
