@@ -1,0 +1,68 @@
+"""The report's statistics."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+
+CONFIDENCE = 0.95
+RESAMPLES = 10_000
+CURVE_BINS = 60
+
+
+class Estimate(NamedTuple):
+    value: float
+    low: float = np.nan
+    high: float = np.nan
+
+
+def mean_with_interval(scores: Sequence[float]) -> Estimate:
+    """Student's t-interval over seeds. One seed has none."""
+    mean = float(np.mean(scores))
+    if len(scores) < 2:
+        return Estimate(mean)
+    margin = stats.t.ppf((1 + CONFIDENCE) / 2, len(scores) - 1) * stats.sem(scores)
+    return Estimate(mean, mean - margin, mean + margin)
+
+
+def normalize(scores: Sequence[float], everyones: Sequence[float]) -> np.ndarray:
+    """0 is the worst run on an env and 1 the best. Where all are equal, all are the best."""
+    worst, best = min(everyones), max(everyones)
+    return (np.array(scores) - worst) / (best - worst) if best > worst else np.ones(len(scores))
+
+
+def pooled_interquartile_mean(*scores: np.ndarray, axis: int = -1) -> np.ndarray:
+    return stats.trim_mean(np.concatenate(scores, axis), 0.25, axis)
+
+
+def interquartile_mean(scores_by_env: Sequence[np.ndarray]) -> Estimate:
+    """With a stratified bootstrap: SciPy redraws each sample, here each env's runs, on its own."""
+    value = float(pooled_interquartile_mean(*scores_by_env))
+    if min(map(len, scores_by_env)) < 2:
+        return Estimate(value)
+    result = stats.bootstrap(
+        scores_by_env,
+        pooled_interquartile_mean,
+        n_resamples=RESAMPLES,
+        batch=1000,
+        confidence_level=CONFIDENCE,
+        method="percentile",
+        rng=0,
+    )
+    return Estimate(value, *result.confidence_interval)
+
+
+def smooth(positions: np.ndarray, returns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The mean position and return in each bin that has an episode. Unlike a running mean, this doesn't lag."""
+    means = stats.binned_statistic(positions, [positions, returns], bins=CURVE_BINS).statistic
+    return means[0, np.isfinite(means[0])], means[1, np.isfinite(means[0])]
+
+
+def mean_curve(curves: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Positions, the mean and its standard error. It ends with the shortest run, so every point has every seed."""
+    end = min(positions[-1] for positions, _ in curves)
+    grid = np.linspace(min(end, max(positions[0] for positions, _ in curves)), end, 2 * CURVE_BINS)
+    heights = np.array([np.interp(grid, *curve) for curve in curves])
+    errors = heights.std(0, ddof=1) / np.sqrt(len(curves)) if len(curves) > 1 else np.zeros_like(grid)
+    return grid, heights.mean(0), errors

@@ -1,0 +1,79 @@
+"""Run every variant of a suite on every env with every seed, here or on Slurm.
+
+The same command again skips the finished runs and goes on with the others.
+"""
+
+import dataclasses
+import shlex
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import filelock
+import tyro
+
+from plainrl.__main__ import missing_module
+from plainrl.benchmark.local import run_locally
+from plainrl.benchmark.plan import make_plan
+from plainrl.benchmark.suite import SweepError, read_suite, require
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    suite: tyro.conf.Positional[str]  # A TOML file, or a shipped suite: smoke, classic, mujoco or atari
+    out: Path | None = None  # Where the runs go (default: runs/ and the suite's name)
+    workers: int | None = None  # Runs at a time (default: one for each core, and at most 4 for each GPU)
+    slurm: bool = False  # Submit the runs to Slurm, and return
+    dry_run: bool = False  # Check everything and print the commands, but write and run nothing
+    refresh_scripts: bool = False  # Replace the snapshots with the scripts as they are now
+    check_envs: bool = True  # Make each env once beforehand. Turn off if they can't be made on this machine
+
+
+def sweep(options: Options) -> bool:
+    """Whether all went well."""
+    require(options.workers is None or options.workers > 0, "--workers", "This must be 1 or more.")
+    require(not (options.workers and options.slurm), "--workers", "On Slurm, set array-parallelism in [slurm] instead.")
+    suite = read_suite(options.suite)
+    out = options.out or Path("runs", suite.path.stem)
+    if options.slurm:
+        try:
+            from plainrl.benchmark import slurm  # A local sweep needs no extra.
+        except ModuleNotFoundError as error:
+            raise SweepError(missing_module(error)) from error
+        executor = slurm.make_executor(suite, out)
+    plan = make_plan(suite, out, options.refresh_scripts, options.check_envs)
+    due = [job for job in plan.jobs if not job.finished]
+    print(f"{len(plan.jobs)} runs in {out}: {len(plan.jobs) - len(due)} finished, {len(due)} to do.", flush=True)
+    if options.dry_run:
+        for job in due:
+            print(shlex.join(job.command))
+        return True
+
+    out.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(out / ".sweep.lock"):  # Two commands at once must not both submit a run.
+        plan.write()
+        if options.slurm:
+            slurm.submit(due, executor)
+            return True
+    if due:
+        run_locally(due, options.workers)
+    left = [job for job in due if not job.finished]
+    for job in left:
+        print(f"\n{job.failure()}" if job.failed else f"\n{job} was left to another process.", file=sys.stderr)
+    finished = len(plan.jobs) - len(left)
+    print(f"{finished} of {len(plan.jobs)} runs finished. Next: plainrl report {shlex.quote(str(out))}")
+    return not left
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    try:
+        if not sweep(tyro.cli(Options, args=argv, description=__doc__)):
+            sys.exit(1)
+    except (SweepError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("Interrupted. The same command goes on from each run's last checkpoint.")
+
+
+if __name__ == "__main__":
+    main()
