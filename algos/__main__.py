@@ -31,7 +31,7 @@ def missing_module(error: ModuleNotFoundError) -> str:
         if match := re.fullmatch(r'(.+); extra == "(\w+)"', line):
             extras.setdefault(match[2], []).append(match[1])
     for extra, requirements in extras.items():
-        if error.name in (re.split(r"\W", requirement)[0] for requirement in requirements):
+        if str(error.name).partition(".")[0] in (re.split(r"\W", requirement)[0] for requirement in requirements):
             packages = " ".join(f'"{requirement}"' for requirement in requirements)
             return f"{error}. It is in the extra plainrl[{extra}]. Add that with: pip install {packages}"
     return f"{error}."

@@ -78,7 +78,7 @@ def draw_panel(axes: Axes, env: str, runs_of: dict[str, list[Run]], against: str
 
 def draw(cells: Cells, against: str) -> Figure:
     envs = list(dict.fromkeys(env for env, _ in cells))
-    looks = {
+    looks: dict[str, Any] = {
         variant: {"color": COLORS[index % len(COLORS)], "linestyle": DASHES[index // len(COLORS)]}
         for index, variant in enumerate(dict.fromkeys(variant for _, variant in cells))
     }

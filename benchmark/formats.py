@@ -5,8 +5,11 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+# People name variants after hyperparameters, and pdfLaTeX stops at a Greek letter.
+GREEK = "alpha beta gamma delta epsilon zeta eta theta kappa lambda mu nu xi pi rho sigma tau phi chi psi omega"
 LATEX_ESCAPES = str.maketrans(
     {character: f"\\{character}" for character in "&%$#_{}"}
+    | {letter: f"$\\{name}$" for letter, name in zip("αβγδεζηθκλμνξπρστφχψω", GREEK.split())}
     # In braces, these can't be an argument of the \\ before them, or join their neighbour in a ligature.
     | {character: f"{{{character}}}" for character in "[]*`'"}
     | {

@@ -96,7 +96,7 @@ def run_locally(jobs: list[Job], workers: int | None) -> None:
     active: dict[int, Active] = {}
     layout = "{percentage:3.0f}%|{bar}| {desc} [{elapsed}<{remaining}]"
     interval = 1 if sys.stderr.isatty() else 30
-    bar = tqdm(total=len(jobs), bar_format=layout, mininterval=interval, miniters=0, smoothing=0)
+    bar = tqdm(desc="starting", total=len(jobs), bar_format=layout, mininterval=interval, miniters=0, smoothing=0)
     with noting_stop_signals() as stops, bar, contextlib.ExitStack() as cleanup:
         while (waiting or active) and not stops:
             for worker, share in enumerate(shares):

@@ -92,7 +92,8 @@ def interval_cell(estimate: Estimate) -> Figures:
 
 def aggregate_table(cells: Cells) -> Table:
     """Variants are compared only on the same envs: each set that some variant has, with all that have it."""
-    envs_of, runs_on = collections.defaultdict(list), collections.defaultdict(list)
+    envs_of: dict[str, list[str]] = collections.defaultdict(list)
+    runs_on: dict[str, list[Run]] = collections.defaultdict(list)
     for (env, variant), runs in cells.items():
         envs_of[variant].append(env)
         runs_on[env] += runs

@@ -1,0 +1,196 @@
+import csv
+import itertools
+import json
+import shutil
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import Script, curves, interrupted_run
+from markdown_it import MarkdownIt
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from plainrl.benchmark import estimates, figures, formats, report, tables
+from plainrl.benchmark.runs import read_cells, read_episodes
+
+AWKWARD = r"_=$\frac{$ a|b *c* <i>&amp; 5% #1 [x](y) `z` ~^--"
+
+
+def write_events(path, started, episodes):
+    with path.open("wb") as file:
+        writer = RecordWriter(file)
+        writer.write(Event(wall_time=started, file_version="brain.Event:2").SerializeToString())
+        for step, time, value in episodes:
+            summary = {"value": [{"tag": "charts/episodic_return", "simple_value": value}]}
+            writer.write(Event(wall_time=time, step=step, summary=summary).SerializeToString())
+
+
+def write_run(variant, seed, train, evaluation=None, env="CartPole-v1", versions=None, script_hash="a" * 64, **flags):
+    """A finished run with chosen scores, in the layout that the manual gives."""
+    folder = Path("runs", str(len(list(Path().glob("runs/*")))))
+    folder.mkdir(parents=True)
+    args = {"env_id": env, "env_kwargs": "{}", "exp_name": variant, "seed": seed, "total_timesteps": 1000} | flags
+    config = {"args": args, "versions": versions or {"torch": "2.0"}, "script_hash": script_hash}
+    returns = [] if evaluation is None else [evaluation - 1, evaluation + 1]
+    result = {"global_step": 1000, "sps": 1.0, "train_return": train, "eval_returns": returns}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "result.json").write_text(json.dumps(result))
+    write_events(folder / "events.out.tfevents.1", 100, [(0, 101, 0), (1000, 111, train)])
+    return folder
+
+
+def rows(make_table):
+    return make_table(read_cells(Path("runs"))).rows
+
+
+def rendered_rows(markdown):
+    """What a Markdown reader shows in each table row. Anything but plain text in a cell fails."""
+    found = []
+    tokens = MarkdownIt("commonmark").enable(["table", "strikethrough"]).parse(markdown)
+    for before, token in itertools.pairwise(tokens):
+        if token.type == "tr_open":
+            found.append([])
+        elif before.type in ("td_open", "th_open"):
+            assert {child.type for child in token.children} <= {"text"}
+            found[-1].append("".join(child.content for child in token.children))
+    return found
+
+
+def test_real_runs_finished_or_not_are_all_reported_under_their_names():
+    script = Script("dqn_jax")
+    flags = {"exp_name": AWKWARD, "eval_episodes": 1, "learning_starts": 1000}
+    for seed in (1, 2):  # Each episode of Loop pays 5.
+        script.run("Loop", seed=seed, run_dir=f"runs/done/{seed}", **flags)
+    interrupted_run(script, 50, "Loop", seed=3, run_dir="runs/stopped", **flags)
+    shutil.copytree("runs/done/1", "runs/damaged")
+    Path("runs/damaged/config.json").write_text("{")
+    Path("runs/waiting").mkdir()
+    job = {"variant": "=1+1", "env": "$x^$", "seed": 1, "script": "ppo", "index": 0}
+    Path("runs/waiting/job.json").write_text(json.dumps(job))
+    report.main(["runs"])
+
+    shown = rendered_rows(Path("runs/report/report.md").read_text("utf-8"))
+    env = "probe_envs:Probes/Loop-v0"
+    assert [env, AWKWARD, "2 of 3", "128", "5.000 ± 0.000", "5.000 ± 0.000", "1 unfinished"] in shown
+    assert ["$x^$", "=1+1", "0 of 1", "", "", "", "1 not started"] in shown
+    assert ["stopped", "unfinished", "57", ""] in shown  # 4 envs end together every 20 steps: 56 is the first past 50.
+    assert ["damaged", "unreadable"] in [row[:2] for row in shown]
+    with Path("runs/report/runs.csv").open(encoding="utf-8") as file:
+        tidy = {row["folder"]: (row["variant"], row["eval_return"]) for row in csv.DictReader(file)}
+    assert (len(tidy), tidy["done/2"], tidy["waiting"]) == (5, (AWKWARD, "5.0"), ("'=1+1", ""))
+    assert r"\textbackslash{}frac\{\$ a\textbar{}b" in Path("runs/report/returns.tex").read_text("utf-8")
+    for name in ("curves-steps", "curves-time"):
+        assert Path(f"runs/report/{name}.png").read_bytes().startswith(b"\x89PNG")
+        assert b"/FontFile2" in Path(f"runs/report/{name}.pdf").read_bytes()  # An embedded TrueType font.
+    logged = curves("runs/done/1")["charts/episodic_return"]
+    assert read_episodes(Path("runs/done/1"))[:, [0, 2]].tolist() == [list(point) for point in logged]
+
+
+def test_means_have_t_intervals_and_a_low_evaluation_is_flagged():
+    for seed, train, evaluation in [(1, 100, 76), (2, 200, 149), (3, 300, 375)]:
+        write_run("three", seed, train, evaluation)
+    write_run("negative", 1, -100, -126)
+    write_run("negative", 2, -100, -124)
+    write_run("single", 1, 0.5)
+    negative, single, three = rows(tables.score_table)
+    # From a printed table, t is 4.303 for 2 degrees of freedom and 12.706 for 1. 4.303 * 100 / sqrt(3) = 248.4.
+    assert (three[2], three[4], three[6]) == ("3", "200.0 ± 248.4", "low evaluation (seed 2)")
+    assert negative[4:] == ["-100.0 ± 0.0", "-125.0 ± 12.7", "low evaluation (seed 1)"]
+    assert single[4:] == ["0.5000", "", ""]
+
+
+def test_a_cell_that_mixes_things_says_so():
+    write_run("ppo", 1, 1)
+    write_run("ppo", 1, 1, versions={"torch": "2.1"}, script_hash="b" * 64, cuda=False)
+    assert rows(tables.score_table)[0][-1] == (
+        "mixed scripts (aaaaaaaa, bbbbbbbb); mixed torch versions (2.0, 2.1); repeated seed"
+    )
+
+
+def test_runs_started_by_hand_are_told_apart_by_their_flags():
+    write_run("ppo", 1, 10, gamma=0.9)
+    write_run("ppo", 2, 10, gamma=0.9, track=True)
+    write_run("ppo", 1, 20, gamma=0.5)
+    write_run("ppo", 1, 30, gamma=0.9, env_kwargs='{"easy":true}')
+    assert {tuple(row[:3]) for row in rows(tables.score_table)} == {
+        ("CartPole-v1", "ppo (gamma=0.9)", "2"),
+        ("CartPole-v1", "ppo (gamma=0.5)", "1"),
+        ('CartPole-v1 {"easy": true}', "ppo", "1"),
+    }
+
+
+def test_the_interquartile_mean_is_of_scores_normalised_on_each_env():
+    scores = {("a", "x"): [0, 10], ("a", "y"): [-100, -80], ("b", "x"): [40, 100], ("b", "y"): [-90, 0]}
+    for (variant, env), values in (scores | {("partial", "x"): [50, 50]}).items():
+        for seed, value in enumerate(values):
+            write_run(variant, seed, value, env=env)
+    # a has 0, 0.1, 0 and 0.2, whose middle two are 0 and 0.1. b has 0.4, 1, 0.1 and 1.
+    # A redraw gives a's extremes, 0 and 0.15, one time in 16 each, which is more than a tail's 2.5%.
+    assert rows(tables.aggregate_table) == [
+        ["x, y", "a", "4 of 4", "0.05 [0.00, 0.15]", ""],
+        ["x, y", "b", "4 of 4", "0.70 [0.25, 1.00]", ""],
+    ]
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_bootstrap_redraws_within_envs_and_never_across_them():
+    assert estimates.interquartile_mean([np.zeros(4), np.ones(4)]) == (0.5, 0.5, 0.5)
+
+
+def test_published_scores_need_the_same_algorithm_env_and_metric():
+    write_run("dqn", 1, 400, 450)
+    write_run("my_c51", 1, 400, 450, versions={"jax": "1"})
+    write_run("sarsa", 1, 400, 450)
+    write_run("ppo", 1, 400, 450, env_kwargs='{"max_episode_steps": 9}')
+    write_run("ppo", 1, 400, 450, env="Hopper-v5")
+    found = rows(tables.published_table)
+    assert [(row[1], row[2], row[3], row[5], row[6]) for row in found] == [
+        ("dqn", "Training", "400.0", "488.7 ± 16.1", "500,000"),
+        ("dqn", "Evaluation", "450.0", "500.0 ± 0.0", "50,000"),
+        ("my_c51", "Training", "400.0", "491.1 ± 9.7", "500,000"),
+    ]
+    assert "docs/rl-algorithms/dqn.md:212" in found[0][-1]
+
+
+def test_time_leaves_out_the_pause_before_a_resume_and_a_torn_record_is_passed_over():
+    write_events(Path("events.out.tfevents.1"), 100, [(10, 102, 1), (20, 105, 2)])
+    write_events(Path("events.out.tfevents.2"), 9000, [(30, 9001, 3)])
+    with Path("events.out.tfevents.2").open("ab") as file:
+        file.write(struct.pack("<Q", 50) + b"half a record")
+    assert read_episodes(Path()).tolist() == [[10, 2, 1], [20, 5, 2], [30, 6, 3]]
+
+
+def test_a_curve_is_the_finished_seeds_mean_with_its_standard_error():
+    write_run("ppo", 1, 10)
+    write_run("ppo", 2, 30)
+    (write_run("ppo", 3, 900) / "result.json").unlink()
+    for against, end in (("steps", 1000), ("time", 11)):
+        (axes,) = figures.draw(read_cells(Path("runs")), against).axes
+        unfinished, mean = axes.lines
+        assert (unfinished.get_xydata()[-1].tolist(), mean.get_xydata()[-1].tolist()) == ([end, 900], [end, 20])
+        assert {y for x, y in axes.collections[0].get_paths()[0].vertices if x == end} == {10, 30}
+
+
+def test_latex_gets_names_as_text_and_numbers_with_a_minus():
+    table = formats.Table("", "", ["A", "B"], [["[a]_1 & 5%--\nλω~", formats.Figures("-1.0 ± 2.0")]])
+    assert (
+        r"{[}a{]}\_1 \& 5\%-{}- $\lambda$$\omega$\textasciitilde{} & $-$1.0 $\pm$ 2.0 \\"
+        in formats.latex(table).splitlines()
+    )
+
+
+def test_too_many_variants_still_get_their_tables():
+    for index in range(41):
+        write_run(f"variant {index}", 1, index)
+    with pytest.raises(SystemExit, match="at most 40 variants"):
+        report.main(["runs"])
+    assert len(Path("runs/report/runs.csv").read_text().splitlines()) == 42
+
+
+@pytest.mark.parametrize(("folder", "message"), [(".", "There is no run in"), ("absent", "absent is not a folder")])
+def test_a_folder_without_runs_is_refused(folder, message):
+    with pytest.raises(SystemExit, match=message):
+        report.main([folder])
+    assert not list(Path().iterdir())
