@@ -55,14 +55,15 @@ def interquartile_mean(scores_by_env: Sequence[np.ndarray]) -> Estimate:
 
 def smooth(positions: np.ndarray, returns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The mean position and return in each bin that has an episode. Unlike a running mean, this doesn't lag."""
-    means = stats.binned_statistic(positions, [positions, returns], bins=CURVE_BINS).statistic
+    span = (0, positions.max())  # From 0, so that episodes which end together share a bin.
+    means = stats.binned_statistic(positions, [positions, returns], bins=CURVE_BINS, range=span).statistic
     return means[0, np.isfinite(means[0])], means[1, np.isfinite(means[0])]
 
 
 def mean_curve(curves: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Positions, the mean and its standard error. It ends with the shortest run, so every point has every seed."""
-    end = min(positions[-1] for positions, _ in curves)
-    grid = np.linspace(min(end, max(positions[0] for positions, _ in curves)), end, 2 * CURVE_BINS)
+    """Positions, the mean and its standard error. A run is level beyond its ends, so every point has every seed."""
+    covered = np.concatenate([positions for positions, _ in curves])
+    grid = np.linspace(covered.min(), covered.max(), 2 * CURVE_BINS)
     heights = np.array([np.interp(grid, *curve) for curve in curves])
     errors = heights.std(0, ddof=1) / np.sqrt(len(curves)) if len(curves) > 1 else np.zeros_like(grid)
     return grid, heights.mean(0), errors

@@ -67,6 +67,7 @@ def draw_panel(axes: Axes, env: str, runs_of: dict[str, list[Run]], against: str
     else:
         name, unit = time_unit([run for runs in runs_of.values() for run in runs])
         column, label = 1, f"Wall-clock time ({name})"
+        axes.xaxis.set_major_formatter("{x:g}")
     for variant, runs in runs_of.items():
         draw_cell(axes, runs, column, unit, looks[variant])
     axes.set(title=wrapped(env), xlabel=label, xlim=(0, None), axisbelow=True)

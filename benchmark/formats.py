@@ -75,5 +75,5 @@ def spreadsheet_cell(value: Any) -> Any:
 
 
 def write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
-    with path.open("w", encoding="utf-8", newline="") as file:
+    with path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
         csv.writer(file).writerows([rows[0].keys(), *(map(spreadsheet_cell, row.values()) for row in rows)])

@@ -1,6 +1,7 @@
 """Write learning curves and tables for a folder of runs, finished or not, into its report/."""
 
 import dataclasses
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -55,6 +56,8 @@ def write_report(cells: Cells, root: Path) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows can't take every user's names.
+        sys.stdout.reconfigure(errors="backslashreplace")
     root = tyro.cli(Options, args=argv, description=__doc__).folder
     if not root.is_dir():
         sys.exit(f"error: {root} is not a folder.")

@@ -4,6 +4,7 @@ The same command again skips the finished runs and goes on with the others.
 """
 
 import dataclasses
+import io
 import shlex
 import sys
 from collections.abc import Sequence
@@ -66,6 +67,8 @@ def sweep(options: Options) -> bool:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows can't take every user's names.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if not sweep(tyro.cli(Options, args=argv, description=__doc__)):
             sys.exit(1)

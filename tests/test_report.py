@@ -164,13 +164,18 @@ def test_time_leaves_out_the_pause_before_a_resume_and_a_torn_record_is_passed_o
 
 def test_a_curve_is_the_finished_seeds_mean_with_its_standard_error():
     write_run("ppo", 1, 10)
-    write_run("ppo", 2, 30)
+    write_events(write_run("ppo", 2, 30) / "events.out.tfevents.1", 100, [(0, 101, 0), (1000, 104, 30)])  # Faster.
     (write_run("ppo", 3, 900) / "result.json").unlink()
     for against, end in (("steps", 1000), ("time", 11)):
         (axes,) = figures.draw(read_cells(Path("runs")), against).axes
         unfinished, mean = axes.lines
         assert (unfinished.get_xydata()[-1].tolist(), mean.get_xydata()[-1].tolist()) == ([end, 900], [end, 20])
         assert {y for x, y in axes.collections[0].get_paths()[0].vertices if x == end} == {10, 30}
+
+
+def test_episodes_that_end_together_are_one_point_of_a_curve():
+    positions, returns = estimates.smooth(np.array([796, 797, 798, 799]), np.array([1, 2, 3, 10]))
+    assert (positions.tolist(), returns.tolist()) == ([797.5], [4])
 
 
 def test_latex_gets_names_as_text_and_numbers_with_a_minus():

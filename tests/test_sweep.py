@@ -176,14 +176,15 @@ def test_ctrl_c_leaves_no_process_and_the_same_command_goes_on(capsys):
     Path("suite.toml").write_text(GATED_SUITE + "env-kwargs = { helper = true }")
     Path("hold").touch()
     folder = Path("runs/suite/base/gated/1")
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background job would ignore it.
     first = subprocess.Popen(
         [sys.executable, ROOT / "benchmark/sweep.py", "suite.toml"],
         env=os.environ | {"CUDA_VISIBLE_DEVICES": "7,8", "JAX_PLATFORMS": "cpu"},
         stderr=subprocess.PIPE,
         text=True,
         start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background shell ignores it.
     )
+    signal.signal(signal.SIGINT, previous)
     try:
         pids = read(wait_for(lambda: list(Path().glob("*.held")))[0])
         assert psutil.Process(pids[0]).environ()["CUDA_VISIBLE_DEVICES"] == "7"
