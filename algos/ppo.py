@@ -215,22 +215,42 @@ def set_up_torch(args: Args) -> torch.device:
 
 
 def to_device(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor]:
-    return [torch.from_numpy(array).to(device, non_blocking=True) for array in arrays]
+    """All the arrays in one transfer. It is from pinned memory, so the host doesn't wait for the device."""
+    tensors = [torch.from_numpy(array) for array in arrays]
+    if device == torch.device("cpu"):
+        return tensors
+    sizes = [math.ceil(array.nbytes / 16) * 16 for array in arrays]  # Compiled kernels expect this alignment.
+
+    def parts(packed: Tensor) -> list[Tensor]:
+        return [
+            part[: like.nbytes].view(like.dtype).view(like.shape) for part, like in zip(packed.split(sizes), tensors)
+        ]
+
+    staging = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=device.type == "cuda")
+    for part, tensor in zip(parts(staging), tensors):
+        part.copy_(tensor)
+    return parts(staging.to(device, non_blocking=True))
 
 
 def make_adam(network: nn.Module, learning_rate: float, epsilon: float = 1e-8) -> torch.optim.Adam:
     weights = list(network.parameters())
+    optimizer = torch.optim.Adam(weights, eps=epsilon, fused=True, capturable=weights[0].is_cuda)
     # As a tensor, the rate can follow a schedule without a compiled step being compiled again.
-    rate = torch.tensor(float(learning_rate), device=weights[0].device)
-    return torch.optim.Adam(weights, rate, eps=epsilon, fused=True, capturable=rate.is_cuda)
+    optimizer.param_groups[0]["lr"] = torch.tensor(float(learning_rate), device=weights[0].device)
+    return optimizer
+
+
+def clear_gradients(optimizer: torch.optim.Optimizer) -> None:
+    """As optimizer.zero_grad, whose profiling hooks take a twentieth of a small network's update."""
+    for weight in optimizer.param_groups[0]["params"]:
+        weight.grad = None
 
 
 def clip_gradients(optimizer: torch.optim.Optimizer, max_norm: float) -> None:
     """As nn.utils.clip_grad_norm_, in a third of the time for a small network."""
     gradients = [weight.grad for weight in optimizer.param_groups[0]["params"] if weight.grad is not None]
     factor = max_norm / torch.cat([gradient.flatten() for gradient in gradients]).norm().clip(min=max_norm)
-    for gradient in gradients:
-        gradient.mul_(factor)
+    torch._foreach_mul_(gradients, factor)
 
 
 def compile_step(function: Callable[..., dict[str, Tensor]]) -> Callable[..., dict[str, Tensor]]:
@@ -294,11 +314,12 @@ class Agent:
     @torch.inference_mode()
     def act(self, observations: np.ndarray, explore: bool = False) -> np.ndarray:
         inputs = torch.from_numpy(self.normalizer.observations(observations)).to(self.device)
-        outputs, log_std = (tensor.numpy(force=True) for tensor in self.network.policy(inputs))
+        tensor, log_std = self.network.policy(inputs)
+        outputs = tensor.numpy(force=True)
         if self.discrete:  # The argmax of logits plus Gumbel noise is a draw from their softmax.
             return (outputs + (self.generator.gumbel(size=outputs.shape) if explore else 0)).argmax(-1)
         noise = self.generator.standard_normal(outputs.shape, np.float32) if explore else 0
-        return outputs + np.exp(log_std) * noise
+        return outputs + np.exp(log_std.numpy(force=True)) * noise
 
     def scores(self, observations: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         outputs, log_std = self.network.policy(observations)
@@ -344,7 +365,7 @@ class Agent:
 
     def descend(self, batch: Samples) -> dict[str, Tensor]:
         loss, metrics = self.loss(batch)
-        self.optimizer.zero_grad()
+        clear_gradients(self.optimizer)
         loss.backward()
         clip_gradients(self.optimizer, self.args.max_grad_norm)
         self.optimizer.step()
@@ -354,7 +375,8 @@ class Agent:
         """One optimiser step for each row of indices in `minibatches`."""
         self.optimizer.param_groups[0]["lr"].fill_(learning_rate)
         (indices,) = to_device([minibatches], self.device)
-        history = [self.step(Samples(*batch)) for batch in zip(*(field[indices] for field in samples))]
+        shuffled = (field.index_select(0, indices.flatten()).chunk(len(indices)) for field in samples)
+        history = [self.step(Samples(*batch)) for batch in zip(*shuffled)]
         return {tag: torch.cat([step[tag] for step in history]).float().mean() for tag in history[0]}
 
     def update(self, rollout: Transitions, learning_rate: float) -> dict[str, Any]:
@@ -482,6 +504,10 @@ def require(condition: Any, message: str) -> None:
         raise RunError(message)
 
 
+def all_finite(array: np.ndarray) -> bool:
+    return np.count_nonzero(np.isfinite(array)) == array.size  # On a step's few numbers, `.all()` is twice as slow.
+
+
 @contextlib.contextmanager
 def explaining(message: str, *kinds: type[Exception]) -> Iterator[None]:
     try:
@@ -545,28 +571,49 @@ class SelectInfo(gym.Wrapper):
         return *outcome, {"selected": [info.get(key) for key in self.keys]}
 
 
+def env_options(args: Args) -> dict[str, Any]:
+    return json.loads(args.env_kwargs) | ({"render_mode": "rgb_array"} if args.capture_video else {})
+
+
+def atari_hint(env_id: str) -> str:
+    hint = " For an Atari game, use ppo_atari.py, dqn_atari.py, c51_atari.py or one of their JAX twins."
+    return hint if re.search("^ALE/|NoFrameskip|-v5$", env_id) else ""
+
+
+def make_pool(env_id: str, seeds: list[int], options: dict[str, Any], atari: bool = False) -> Any:
+    with explaining("EnvPool needs pip install envpool, libegl1 and libopengl0.", ImportError, OSError):
+        if sys.platform == "linux":  # Unless this comes first, EnvPool 1.2.5 aborts when MuJoCo renders.
+            ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
+        import envpool
+    if sys.platform == "linux":  # EnvPool counts the machine's cores, not the job's, and a waiting thread spins.
+        options = {"num_threads": min(len(seeds), len(os.sched_getaffinity(0)))} | options
+    warnings.filterwarnings("ignore", ".*Box (low|high)'s precision lowered")  # EnvPool's spaces set this off.
+    family, *_ = envpool.registration.registry.specs.get(env_id, [None])
+    require(family, f"EnvPool has no {env_id}. Check --env-id.{'' if atari else atari_hint(env_id)}")
+    cure = atari_hint(env_id) if not atari else " It is no Atari game: use the script without _atari in its name."
+    require(atari == (family == "envpool.atari"), f"This script can't play {env_id}.{cure}")
+    with explaining(f"Can't make {env_id}: check --env-kwargs.", TypeError, ValueError, RuntimeError):
+        return envpool.make_gymnasium(env_id, num_envs=len(seeds), seed=seeds, **options)
+
+
 def make_envs(args: Args, seeds: list[int]) -> Any:
-    options = json.loads(args.env_kwargs) | ({"render_mode": "rgb_array"} if args.capture_video else {})
+    options = env_options(args)
+    if args.env_backend == "envpool":
+        return make_pool(args.env_id, seeds, options)
     if args.capture_video and sys.platform == "linux":
         os.environ.setdefault("MUJOCO_GL", "egl")  # Needs no display.
     if ":" in args.env_id:
         sys.path.insert(0, str(Path.cwd()))
+    mode, settings, wrappers = "sync", {"autoreset_mode": "Disabled"}, []
+    if args.env_backend == "gymnasium-async":  # Spawned: a worker forked after JAX has started may deadlock.
+        mode, settings["context"], wrappers = "async", "spawn", [functools.partial(SelectInfo, keys=args.log_info)]
     try:
-        if args.env_backend == "envpool":
-            with explaining("EnvPool needs pip install envpool, libegl1 and libopengl0.", ImportError, OSError):
-                if sys.platform == "linux":  # Unless this comes first, EnvPool 1.2.5 aborts when MuJoCo renders.
-                    ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
-                import envpool
-            require(args.env_id in envpool.list_all_envs(), f"EnvPool has no {args.env_id}. Check --env-id.")
-            return envpool.make_gymnasium(args.env_id, num_envs=len(seeds), seed=seeds, **options)
-        mode, settings, wrappers = "sync", {"autoreset_mode": "Disabled"}, []
-        if args.env_backend == "gymnasium-async":  # Spawned: a worker forked after JAX has started may deadlock.
-            mode, settings["context"], wrappers = "async", "spawn", [functools.partial(SelectInfo, keys=args.log_info)]
         return gym.make_vec(args.env_id, len(seeds), mode, settings, wrappers, **options)
     except (gym.error.Error, ModuleNotFoundError, TypeError) as error:
         if isinstance(error, TypeError) and not any(f"argument '{key}'" in str(error) for key in options):
             raise  # The env's own bug, not a misspelt option.
-        raise RunError(f"Can't make {args.env_id}: check --env-id and --env-kwargs. {error}") from error
+        fault = f"Can't make {args.env_id}: check --env-id and --env-kwargs. {error}"
+        raise RunError(fault + atari_hint(args.env_id)) from error
 
 
 class Envs(contextlib.ExitStack):
@@ -605,7 +652,7 @@ class Envs(contextlib.ExitStack):
             rows = batch if isinstance(batch, list) else gym.vector.utils.iterate(self.batched_space, batch)
             batch = [gym.spaces.flatten(space, row) for row in rows]
         observations = np.array(batch, np.float32).reshape(len(batch), -1)
-        require(np.isfinite(observations).all(), "The env gave an observation that is not finite.")
+        require(all_finite(observations), "The env gave an observation that is not finite.")
         return observations
 
     def advance(self, actions: np.ndarray) -> tuple[Any, ...]:
@@ -614,27 +661,30 @@ class Envs(contextlib.ExitStack):
         if self.spaces.action_kind == "discrete":
             actions = (actions + space.start).astype(space.dtype)
         else:
-            require(np.isfinite(actions).all(), "An action is not finite. Try a lower learning rate.")
+            require(all_finite(actions), "An action is not finite. Try a lower learning rate.")
             actions = self.action_center + self.action_scale * actions.reshape(-1, *space.shape)
             actions = actions.clip(space.low, space.high).astype(space.dtype)
         if self.args.env_backend == "gymnasium":  # The vector env's own `step` would cost a tenth of PPO's time.
             batch, *outcome, infos = zip(*(env.step(action) for env, action in zip(self.vector.envs, actions)))
-            rewards, terminated, truncated = (np.array(column, float).ravel() for column in outcome)
+            rewards, terminated, truncated = map(np.array, outcome, (float, bool, bool))
             info = {key: [own.get(key) for own in infos] for key in keys}
-            return list(batch), rewards, terminated != 0, truncated != 0, info
+            return list(batch), rewards.ravel(), terminated.ravel(), truncated.ravel(), info
         *outcome, info = self.vector.step(actions)
         return *outcome, info if self.pooled else dict(zip(keys, zip(*info["selected"])))
 
     def step(self, actions: np.ndarray) -> tuple[Transitions, dict[int, dict[str, float]]]:
         """Step every env, then reset those that ended. Also gives their episodes' scalars, by env index."""
         batch, rewards, terminated, truncated, info = self.advance(actions)
-        require(np.isfinite(rewards).all(), "The env gave a reward that is not finite.")
+        require(all_finite(rewards), "The env gave a reward that is not finite.")
         self.tally.add(rewards, info)
-        truncated = truncated | (self.tally.lengths >= self.max_steps)
+        if self.max_steps < math.inf:
+            truncated = truncated | (self.tally.lengths >= self.max_steps)
         before, after, ended = self.observations, self.flatten(batch), terminated | truncated
         self.observations, indices = after.copy(), ended.nonzero()[0]
         if len(indices) and self.pooled:
             self.observations[ended] = self.flatten(self.vector.reset(indices.astype(np.int32))[0])
+        elif len(indices) and self.args.env_backend == "gymnasium":
+            self.observations[ended] = self.flatten([self.vector.envs[index].reset()[0] for index in indices])
         elif len(indices):
             self.observations[ended] = self.flatten(self.vector.reset(options={"reset_mask": ended})[0])[ended]
         transitions = Transitions(before, actions, rewards.astype(np.float32), after, terminated, truncated)
@@ -758,7 +808,8 @@ def save_checkpoint(folder: Path, states: dict[str, Any]) -> None:
 
     def store(array: Any) -> dict[str, str]:
         entries[key := f"array_{len(entries)}"] = array = np.asarray(array)
-        require(np.isfinite(array).all(), "A weight is not finite. Try a lower learning rate.")
+        if array.dtype.kind == "f":  # Checking Atari's frames would take as much memory again as they do.
+            require(all_finite(array), "A weight is not finite. Try a lower learning rate.")
         return {"$array": key}
 
     texts = {name: json.dumps(state, default=store) for name, state in states.items()}
@@ -793,7 +844,7 @@ class Run(contextlib.ExitStack):
     # What may change when a run goes on: the budget, and the flags for device, logging and evaluation.
     FREE_FLAGS = (
         "total_timesteps|run_dir|cuda|compile|torch_.+|log_info|log_frequency|track|wandb_.+|checkpoint_frequency"
-        "|eval_episodes|eval_frequency|eval_max_steps|capture_video"
+        "|eval_e|eval_episodes|eval_frequency|eval_max_steps|capture_video"
     )
 
     def __init__(self, args: Args) -> None:
@@ -827,7 +878,8 @@ class Run(contextlib.ExitStack):
         libraries = {"numpy", "gymnasium", "torch", "jax", "flax", "optax", "envpool", "mujoco"} & {*sys.modules}
         versions = {name: importlib.metadata.version(name) for name in libraries} | {"python": sys.version.split()[0]}
         script_hash = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
-        self.write_json("config.json", args=vars(args), versions=versions, script_hash=script_hash, id=self.id)
+        setting = {"args": vars(args), "env_options": env_options(args), "versions": versions}
+        self.write_json("config.json", **setting, script_hash=script_hash, id=self.id)
         self.logger = self.enter_context(Logger(args, self.folder, self.id, self.first_step, self.progress["returns"]))
         if "result.json" in self.found:  # A larger budget. Saving keeps the last evaluation's point on its curve.
             self.save(self.first_step)

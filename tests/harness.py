@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from benchmark.speed import command_line
+from benchmark.flags import command_line
 
 ROOT = Path(__file__).parent.parent
 
@@ -62,9 +62,15 @@ class Script:
         if probe:
             flags["env_id"] = f"probe_envs:Probes/{probe}-v0"
             options = ({"continuous": True} if self.continuous and probe != "Target" else {}) | options
+        if self.atari:  # The smallest frames that the network takes.
+            options = {"img_height": 36, "img_width": 36} | options
         if not self.general or flags.get("env_backend") == "envpool":
             need_libraries("EGL", "OpenGL")
-        return self.known(SMALL) | {"env_kwargs": json.dumps(options)} | flags
+        return (
+            self.known(SMALL | ({"batch_size": 8, "update_epochs": 1} if self.atari else {}))
+            | {"env_kwargs": json.dumps(options)}
+            | flags
+        )
 
     def args(self, probe=None, **flags):
         return self.Args(**self.flags(probe, **flags))
@@ -96,9 +102,16 @@ class Script:
 
     def values(self, agent, observations):
         """What the agent expects from each observation: V for PPO, else Q of the greedy action."""
-        observations = np.float32(observations)
+        observations = observations if self.atari else np.float32(observations)
+        if self.algorithm == "ppo" and self.atari:
+            return self.forward(agent, "network", observations)[1]
         if self.algorithm == "ppo":
-            return self.forward(agent, "network", agent.normalizer.observations(observations), method="value")
+            inputs = (
+                agent.normalize(agent.learner, observations)
+                if self.xla
+                else agent.normalizer.observations(observations)
+            )
+            return self.forward(agent, "network", inputs, method="value")
         if self.continuous:
             values = self.forward(agent, "critic", observations, agent.act(observations))
             return np.atleast_2d(values).min(0)

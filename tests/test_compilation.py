@@ -31,6 +31,8 @@ def test_compile_changes_no_number_and_follows_the_schedule_without_recompiling(
         graphs.append(graph)
         return graph
 
+    if script.name != "dqn":  # Tracing Adam takes most of the time, and it is the same in every script.
+        monkeypatch.setattr(torch.optim.Adam, "step", torch.compiler.disable(torch.optim.Adam.step))
     original = torch.compile
     monkeypatch.setattr(torch, "compile", lambda function, mode: original(function, backend=backend))
     torch.compiler.reset()
@@ -45,8 +47,16 @@ def test_compile_changes_no_number_and_follows_the_schedule_without_recompiling(
 
 
 @for_scripts(lambda script: script.jax)
-def test_jax_compiles_nothing_after_the_first_update_and_donates_its_state(script, monkeypatch, caplog):
-    jax = script.module.jax
+def test_jax_compiles_once_donates_its_state_and_transfers_once_a_batch(script, monkeypatch, caplog):
+    jax, update, transfers = script.module.jax, script.Agent.update, []
+
+    def guarded(*arguments):
+        with jax.transfer_guard("disallow"), pytest.MonkeyPatch.context() as patch:  # It allows explicit ones.
+            transfers.append(spy(patch, jax, "device_put"))
+            return update(*arguments)
+
+    monkeypatch.setattr(script.Agent, "update", guarded)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")  # So that `to_device` takes a GPU's path.
     created, held = spy(monkeypatch, script.Agent, "__init__"), []
 
     def start_watching():
@@ -58,5 +68,8 @@ def test_jax_compiles_nothing_after_the_first_update_and_donates_its_state(scrip
     with jax.log_compiles():
         script.run(**script.known({"target_network_frequency": 4}))
     assert len(calls) > 3
+    # PPO also sends each epoch's shuffled indices, unless all its epochs are one program.
+    expected = [1] * (1 + (script.args().update_epochs if script.algorithm == "ppo" and not script.xla else 0))
+    assert [len(jax.tree.leaves(arguments)) for arguments, _ in transfers[-1]] == expected
     assert "Compiling" not in caplog.text
     assert held and all(array.is_deleted() for array in held)

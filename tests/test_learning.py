@@ -16,17 +16,39 @@ PATIENT = {
     "td3": REPLAY | {"tau": 0.4, "learning_rate": 0.005, "exploration_noise": 0.3},
     "sac": REPLAY | {"tau": 0.2, "policy_lr": 0.005, "q_lr": 0.005, "alpha": 1e-4, "autotune": False},
 }
+ATARI_REPLAY = {"total_timesteps": 800, "num_envs": 2, "learning_starts": 40, "batch_size": 8, "anneal_lr": True}
+ATARI = {
+    "ppo": {"total_timesteps": 600, "num_envs": 2, "num_steps": 6, "learning_rate": 0.001, "clip_vloss": False},
+    "dqn": ATARI_REPLAY | {"target_network_frequency": 12, "learning_rate": 0.001},
+    "c51": ATARI_REPLAY | {"target_network_frequency": 12, "learning_rate": 0.01, "v_min": -15, "v_max": 5},
+}
 
 
 def patient(script, **flags):
     return script.known({"gamma": 0.9, "norm_obs": False, "norm_reward": False}) | PATIENT[script.algorithm] | flags
 
 
-@general_scripts
+def learned_value(script, **flags):
+    """The value of 1 a step for ever, in episodes that time out after 5 steps."""
+    if script.general:
+        return script.values(script.trained("Loop", **patient(script, **flags)), STATES[:1])
+    # EnvPool runs no probe env. But MountainCar and Skiing charge 1 a step, and hardly change in five of them.
+    flags |= {"env_id": "MountainCar-v0", "env_kwargs": {"max_episode_steps": 5}}
+    if script.atari:
+        flags |= {
+            "env_id": "Skiing-v5",
+            "env_kwargs": {"max_episode_steps": 5, "noop_max": 1},
+            **ATARI[script.algorithm],
+        }
+    agent = script.trained(**patient(script, **flags))
+    with script.Envs(agent.args, 1, "test") as envs:
+        return -script.values(agent, envs.observations)
+
+
+@for_scripts(lambda script: not (script.atari and script.jax))  # Those are slow on a CPU, and equal their twins.
 def test_a_time_limit_is_no_ending_and_a_reset_is_no_step(script):
     # Taking the limit for an ending gives under 3.7. Learning from the reset step gives 8.33.
-    agent = script.trained("Loop", **patient(script))
-    assert_allclose(script.values(agent, STATES[:1]), 10, atol=0.3)
+    assert_allclose(learned_value(script), 10, atol=0.4 if script.atari else 0.3)
 
 
 @general_scripts

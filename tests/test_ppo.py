@@ -36,7 +36,7 @@ def test_a_minibatch_of_one_is_refused_and_a_remainder_sits_out(script, monkeypa
     epochs = spy(monkeypatch, script.Agent, "epoch")
     result = script.run(num_envs=1, num_steps=9, num_minibatches=4, total_timesteps=27)
     assert result["updates"] == 3 * 2 * 4
-    orders = [tuple(arguments[-2].flat) for arguments, _ in epochs]
+    orders = [tuple(np.ravel(arguments[-2])) for arguments, _ in epochs]
     assert [len(set(order)) for order in orders] == [8] * 6
     assert len(set(orders)) == 6
     assert set(np.ravel(orders)) == set(range(9))

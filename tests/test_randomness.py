@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from harness import PPO, every_script, for_scripts, repeatable_curves, spy
+from harness import PPO, for_scripts, repeatable_curves, spy
 from numpy.testing import assert_equal
 
 
-@every_script
+@for_scripts(lambda script: not (script.atari and script.jax))  # Those are slow on a CPU, and equal their twins.
 def test_the_same_seed_gives_the_same_numbers_however_often_it_is_evaluated(script):
     flags = {"total_timesteps": 256, "eval_max_steps": 20}
     plain = script.run(**flags)["run_dir"]

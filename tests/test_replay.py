@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import Script, for_scripts, spy
+from harness import SCRIPTS, Script, for_scripts, spy
 from numpy.testing import assert_array_equal
 
 replay_scripts = for_scripts(lambda script: script.general and script.replay)
@@ -37,14 +37,22 @@ def test_the_buffer_holds_just_the_latest_transitions_whole(capacity, num_envs):
 @for_scripts(lambda script: script.replay)
 def test_a_buffer_too_large_for_memory_is_refused_with_its_size(script):
     # Bytes: two float32 observations, an action, a reward and two flags.
-    size = "7,0" if script.atari else "34,000.0" if script.continuous else "46,000.0"
+    size = "1,41" if script.atari else "34,000.0" if script.continuous else "46,000.0"
     with pytest.raises(script.RunError, match=f"Replay needs {size}.* GB.*--buffer-size"):
         script.run(buffer_size=10**12)
     assert not Path("runs").exists()
 
 
-@replay_scripts
-@pytest.mark.parametrize("num_envs", [1, 3, 7, 128])
+@pytest.mark.parametrize(
+    ("script", "num_envs"),
+    [
+        pytest.param(script, num_envs, id=f"{script.name}-{num_envs}")
+        for script in SCRIPTS
+        if script.general and script.replay
+        # Twins share their loop. What is JAX's own is how one call handles many batches.
+        for num_envs in ([128] if script.jax else [1, 3, 7, 128])
+    ],
+)
 def test_updates_and_syncs_per_transition_dont_depend_on_the_number_of_envs(script, num_envs, monkeypatch):
     from jax import tree
 

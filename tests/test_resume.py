@@ -15,6 +15,7 @@ from harness import (
     contents,
     curves,
     every_script,
+    for_scripts,
     general_scripts,
     interrupted_run,
     ppo_twins,
@@ -45,31 +46,34 @@ def test_a_run_stopped_twice_equals_an_unbroken_one(script):
         assert_equal(*({key: file[key] for key in file if key != "progress"} for file in (one, other)))
 
 
-@every_script
-def test_an_agent_comes_back_as_it_was_saved(script, monkeypatch):
-    created = spy(monkeypatch, script.Agent, "__init__")
-    loaded = script.trained()
-    (original, *_), _ = created[0]
-    assert original.updates > 0
-    assert_equal(loaded.state(), original.state())
-
-
-@every_script
-def test_a_lone_copy_survives_kill_9_and_its_saved_agent_plays_the_same(script, capsys):
+def lone_copy(script, **flags):
+    """The command and environment of a copy that can import neither this project nor the other framework."""
     shutil.copy(script.path, "mine.py")
     Path("blocked").mkdir()
     for name in ("plainrl", "torch" if script.jax else "jax"):
         Path(f"blocked/{name}.py").write_text(f"raise SystemExit('a lone copy must not import {name}')")
-    budget = 384 if script.atari else 3200
-    words = script.command(
-        env_kwargs={"max_episode_steps": 4},
-        total_timesteps=budget,
-        checkpoint_frequency=32,
-        eval_episodes=2,
-        run_dir="run",
-    )
-    command, environment = [sys.executable, "mine.py", *words], os.environ | {"PYTHONPATH": "blocked"}
+    return [sys.executable, "mine.py", *script.command(**flags)], os.environ | {"PYTHONPATH": "blocked"}
 
+
+@every_script
+def test_a_lone_copy_trains_and_its_saved_agent_plays_the_same_in_another_process(script, capsys, monkeypatch):
+    game = {"env_id": "Skiing-v5"} if script.atari else {}  # Breakout would score 0 whatever the agent did.
+    command, environment = lone_copy(script, **game, eval_episodes=2, eval_max_steps=30, run_dir="run")
+    output = subprocess.check_output(command, env=environment, text=True)
+    loads = spy(monkeypatch, script.Agent, "load")
+    script.main(["--evaluate", "run"])
+    assert capsys.readouterr().out == output
+    (((agent, saved), _),) = loads
+    assert agent.updates > 0
+    assert_equal(agent.state(), saved)
+
+
+# The plumbing is the same text everywhere, so one script stands for each variant of the envs and of replay.
+@for_scripts(lambda script: script.name in ("ppo", "sac_jax", "dqn_atari", "ppo_xla_jax"))
+def test_a_run_survives_kill_9(script):
+    budget = 384 if script.atari else 1600
+    flags = {"env_kwargs": {"max_episode_steps": 4}, "total_timesteps": budget, "checkpoint_frequency": 32}
+    command, environment = lone_copy(script, **flags, run_dir="run")
     with subprocess.Popen(command, env=environment) as process:
         # Strike while a checkpoint is being written over an earlier one.
         while not (Path("run/checkpoint.npz").exists() and Path("run/checkpoint.partial").exists()):
@@ -77,19 +81,14 @@ def test_a_lone_copy_survives_kill_9_and_its_saved_agent_plays_the_same(script, 
             time.sleep(0.0005)
         process.kill()
     assert 0 < script.load_checkpoint(Path("run"))["global_step"] < budget
-    output = subprocess.check_output(command, env=environment, text=True)
 
+    assert budget <= script.run(**flags, run_dir="run")["global_step"] < budget + 32
     logged = curves("run")
-    last_step = json.loads(Path("run/result.json").read_text())["global_step"]
-    assert budget <= last_step < budget + 32
     if not script.xla:  # Its rollouts end in mid-episode.
-        assert [step for step, _ in logged["charts/episodic_length"]] == [
-            step for step in range(budget) if step % 16 >= 12
-        ]
+        endings = [step for step in range(budget) if step % 16 >= 12]
+        assert [step for step, _ in logged["charts/episodic_length"]] == endings
     for tag, points in logged.items():
         assert np.all(np.diff([step for step, _ in points]) > 0), tag
-    script.main(["--evaluate", "run"])
-    assert capsys.readouterr().out == output
 
 
 def test_a_finished_run_is_left_alone(monkeypatch):

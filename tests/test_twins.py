@@ -24,6 +24,9 @@ CASES = {
             "learning_rate": 0.02,
         },
     ],
+    "ppo_atari": [{"env_id": "Skiing-v5", "env_kwargs": {"max_episode_steps": 11}, "total_timesteps": 64}],
+    "dqn_atari": [{"env_id": "Skiing-v5", "target_network_frequency": 20, "total_timesteps": 64, "dueling": True}],
+    "c51_atari": [{"env_id": "Skiing-v5", "target_network_frequency": 20, "total_timesteps": 64}],
     "c51": [{"target_network_frequency": 20, "n_atoms": 11, "v_min": -1, "v_max": 3}],
     "sarsa": [{"env_kwargs": {"max_episode_steps": 11}}],
     "ddpg": [{"tau": 0.1}],
@@ -46,6 +49,7 @@ def torch_weights(agent):
         for name, module in network.named_modules() if isinstance(network, torch.nn.Module) else []:
             path, kind = [attribute, "params", *filter(None, name.split("."))], kinds.get(type(module))
             if kind and path[-1].isdigit():  # flax numbers unnamed layers by kind.
+                path = [part for part in path if part not in ("convolutions", "dense")]
                 counts[key := (*path[:-1], kind)] += 1
                 path[-1] = f"{kind}_{counts[key] - 1}"
             for leaf, parameter in module.named_parameters(recurse=False):

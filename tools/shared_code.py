@@ -18,17 +18,29 @@ from typing import NamedTuple
 
 ALGOS = Path(__file__).parent.parent / "algos"
 RUFF = [sys.executable, "-m", "ruff", "--quiet", "--config", str(ALGOS.parent / "pyproject.toml")]
-RUN_FLAGS = re.compile(r"Args\.(seed|env_[bk]|exp_name|run_dir|save_|eval_|capture_|log_info|track|wandb_)")
+RUN_FLAGS = re.compile(r"Args\.(seed|env_[bk]|exp_name|run_dir|save_|eval_(?!e$)|capture_|log_info|track|wandb_)")
 TORCH_FLAGS = re.compile(r"Args\.(cuda|torch_|compile)")
-ATARI_VARIANTS = {"Envs", "make_envs", "ReplayBuffer", "Args.torch_threads"}
+# These come in variants. Scripts have the same one when the pattern finds the same parts in their names.
+VARIANTS = {
+    "Envs": "_atari|_xla",
+    "Args.env_backend": "_atari|_xla",
+    **dict.fromkeys(["Spaces", "env_options", "ReplayBuffer", "Args.torch_threads"], "_atari"),
+    **dict.fromkeys(["ActorCritic", "QNetwork", "DistributionNetwork"], "_atari|_jax"),
+    "Samples": "_xla|_jax",
+}
 # Each script has an Agent of its own. These methods are shared, by the scripts whose names match.
 AGENT_GROUPS = [
-    ("state load", "(?!ppo(_xla)?(_jax)?$)"),
+    ("state load", "(?!ppo(_jax)?$)"),
     ("descend", "dqn|c51"),
     ("act", "(dqn|c51|sarsa)(?!_atari)"),
-    ("update steps sync_target", "dqn|c51"),
+    ("act", "(dqn|c51)_atari"),
+    ("descend optimizer", "ppo"),
+    ("epoch", "ppo(_atari)?$"),
+    ("update sync_target", "dqn|c51"),
+    ("steps", "(dqn|c51)(?!_atari)"),
+    ("steps", "(dqn|c51)_atari"),
     ("loss optimizer", "dqn"),
-    ("loss optimizer", "c51"),
+    ("loss", "c51"),
     ("act update_actor initialize steps", "ddpg|td3"),
 ]
 
@@ -43,8 +55,8 @@ class Definition(NamedTuple):
 def scope(script: str, name: str, section: str) -> str:
     """Scripts must agree on a definition when its name and its scope are the same."""
     framework = "jax" if script.endswith("_jax") else "torch"
-    if name in ATARI_VARIANTS:
-        return "atari" if "_atari" in script else "all"
+    if name in VARIANTS:
+        return "".join(re.findall(VARIANTS[name], script))
     if section == "Plumbing" or RUN_FLAGS.match(name) or TORCH_FLAGS.match(name):
         return "all"
     if section in ("Flags", "Training"):

@@ -1,0 +1,884 @@
+# /// script
+# requires-python = ">=3.11,<3.15"
+# dependencies = [
+#     "envpool==1.2.5; python_version < '3.12'",
+#     "envpool==1.2.7; python_version >= '3.12'",
+#     "filelock==4.7.0",
+#     "flax==0.12.8; python_version < '3.12'",
+#     "flax==0.12.12; python_version >= '3.12'",
+#     "gymnasium[classic-control]==1.4.0",
+#     "imageio[ffmpeg]==2.39.0",
+#     "jax==0.10.2; python_version < '3.12'",
+#     "jax==0.12.1; python_version >= '3.12'",
+#     "numpy==2.4.6; python_version < '3.12'",
+#     "numpy==2.5.5; python_version >= '3.12'",
+#     "optax==0.2.9",
+#     "tensorboard==2.22.0",
+#     "tqdm==4.70.2",
+#     "tyro==1.0.17",
+# ]
+# ///
+"""Proximal Policy Optimization (PPO) in JAX, for Atari games, with EnvPool inside the compiled program.
+
+Collect a rollout with the current policy, estimate each action's advantage A, then take several
+epochs of minibatch steps up a surrogate that stops paying once the policy has moved far enough:
+
+    ratio = pi(a | s) / pi_old(a | s)
+    maximise  mean(min(ratio * A, clip(ratio, 1 - clip_coef, 1 + clip_coef) * A))
+
+The rollout, the advantages and all the epochs are one compiled program, which steps EnvPool inside `scan`.
+There, an env that has ended spends its next step on the reset. Such steps are masked, and count for nothing.
+The agent learns from clipped rewards, and a lost life is an ending. Logs give the whole game's raw score.
+
+Paper: Schulman et al. 2017, https://arxiv.org/abs/1707.06347. Departures from it: advantages are
+normalised, values and gradients are clipped, the clip range stays fixed, and a time limit is not an ending.
+
+    python ppo_atari_xla_jax.py --env-id Breakout-v5
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copy
+import ctypes
+import dataclasses
+import functools
+import hashlib
+import importlib.metadata
+import importlib.util
+import json
+import math
+import os
+import re
+import sys
+import time
+import uuid
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import IO, Any, Literal, NamedTuple
+
+import filelock
+import flax.linen as nn
+import flax.serialization
+import imageio.v2 as imageio
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import tyro
+from jax import Array
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.plugins.text.summary_v2 import text_pb
+from tensorboard.summary.writer.record_writer import RecordWriter
+from tqdm import tqdm
+
+
+@dataclasses.dataclass(frozen=True)
+class Args:
+    env_id: str = "Breakout-v5"  # Game-v5 or GameNoFrameskip-v4; ALE/Game-v5 for sticky actions
+    total_timesteps: int = 10_000_000  # Transitions over all envs, each of 4 frames
+    num_envs: int = 8  # Envs stepped side by side
+    num_steps: int = 128  # Steps of each env in a rollout, resets included
+    update_epochs: int = 4  # Passes over each rollout
+    num_minibatches: int = 4  # Optimiser steps in each pass
+    learning_rate: float = 2.5e-4  # Adam's step size
+    anneal_lr: bool = True  # Lower the learning rate linearly to 0 over the budget
+    gamma: float = 0.99  # Discount factor
+    gae_lambda: float = 0.95  # 0 gives one-step advantages, 1 Monte Carlo ones
+    clip_coef: float = 0.1  # How far the ratio may move from 1 and still pay
+    clip_vloss: bool = True  # Clip the value's change by --clip-coef too
+    ent_coef: float = 0.01  # Weight of the entropy bonus
+    vf_coef: float = 0.5  # Weight of the value loss
+    max_grad_norm: float = 0.5  # Longer gradients are scaled down to this
+    target_kl: float | None = None  # End an update after an epoch whose mean KL is above this
+    norm_adv: bool = True  # Standardise the advantages of each minibatch
+    hidden_sizes: tuple[int, ...] = (512,)  # Widths of the layers after the convolutions
+    checkpoint_frequency: int = 50_000  # Transitions between checkpoints; 0 for the last one only
+
+    seed: int = 1  # Every random stream derives from this
+    env_backend: Literal["envpool"] = "envpool"  # The only back end of this script
+    env_kwargs: str = "{}"  # JSON passed to the env, such as '{"max_episode_steps": 200}'
+    exp_name: str = Path(__file__).stem  # Part of the default folder's name
+    run_dir: str | None = None  # The run's folder (default: a new one in runs/). A run in it goes on
+    save_model: bool = True  # Write checkpoints
+    eval_episodes: int = 10  # Episodes in an evaluation; 0 for none
+    eval_frequency: int = 0  # Transitions between evaluations; 0 for the last one only
+    eval_max_steps: int = 30_000  # An evaluation episode is cut off here
+    capture_video: bool = False  # Film the last evaluation into the run's videos/
+    log_info: tuple[str, ...] = ()  # Keys of the step info to log for each episode
+    track: bool = False  # Log to Weights & Biases too
+    wandb_project_name: str = "plainrl"  # The W&B project
+    wandb_entity: str | None = None  # The W&B user or team
+
+    def __post_init__(self) -> None:
+        check_flags(
+            self,
+            positive="num_steps update_epochs num_minibatches clip_coef max_grad_norm hidden_sizes",
+            fractions="gamma gae_lambda",
+        )
+        require(  # Up to half of an env's steps are resets.
+            self.num_envs * (self.num_steps // 2) >= 2 * self.num_minibatches,
+            "A minibatch needs 2 transitions or more: lower --num-minibatches or raise --num-steps.",
+        )
+
+
+# ---- Maths ----
+
+
+def generalized_advantages(
+    rewards: Array,
+    values: Array,
+    next_values: Array,
+    terminated: Array,
+    truncated: Array,
+    gamma: float,
+    gae_lambda: float,
+) -> Array:
+    """A_t = delta_t + gamma lambda A_{t+1}, where delta_t = r_t + gamma V(s'_t) - V(s_t).
+
+    Only `terminated` stops the bootstrap; either flag cuts the trace. All arrays are (steps, envs).
+    """
+    deltas = rewards + gamma * next_values * ~terminated - values
+    decays = gamma * gae_lambda * ~(terminated | truncated)
+
+    def step_back(later: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+        delta, decay = now
+        return (delta + decay * later,) * 2
+
+    return jax.lax.scan(step_back, jnp.zeros_like(deltas[0]), (deltas, decays), reverse=True)[1]
+
+
+def clipped_policy_loss(ratios: Array, advantages: Array, clip_coef: float) -> Array:
+    """-min(ratio A, clip(ratio, 1 - clip_coef, 1 + clip_coef) A). All arrays are (batch,)."""
+    return -jnp.minimum(ratios * advantages, ratios.clip(1 - clip_coef, 1 + clip_coef) * advantages)
+
+
+def clipped_value_loss(values: Array, old_values: Array, returns: Array, clip_coef: float | None) -> Array:
+    """(V - R)^2 / 2, or the same for V kept within clip_coef of V_old if that is larger. All are (batch,)."""
+    errors = (values - returns) ** 2
+    if clip_coef is not None:
+        clipped = old_values + (values - old_values).clip(-clip_coef, clip_coef)
+        errors = jnp.maximum(errors, (clipped - returns) ** 2)
+    return 0.5 * errors
+
+
+def categorical_scores(logits: Array, actions: Array) -> tuple[Array, Array]:
+    """log pi(a) and the entropy of pi = softmax(logits). (batch, actions), (batch,) -> (batch,) twice."""
+    log_probabilities = nn.log_softmax(logits)
+    entropies = -(jnp.exp(log_probabilities) * log_probabilities).sum(-1)
+    return jnp.take_along_axis(log_probabilities, actions[:, None], -1)[:, 0], entropies
+
+
+def masked_mean(values: Array, real: Array) -> Array:
+    """The mean of the real entries. Both are (batch,)."""
+    return jnp.where(real, values, 0).sum() / real.sum()
+
+
+def masked_variance(values: Array, real: Array) -> Array:
+    return masked_mean((values - masked_mean(values, real)) ** 2, real)
+
+
+def deal_minibatches(order: Array, real: Array, count: int) -> Array:
+    """Deal shuffled indices out like cards, real steps first, so that every minibatch gets its share of them.
+
+    (batch,) twice -> (count, batch // count).
+    """
+    order = order[jnp.argsort(~real[order], stable=True)]
+    return order[: len(order) // count * count].reshape(-1, count).T
+
+
+# ---- Networks ----
+
+
+def orthogonal(gain: float = math.sqrt(2)) -> dict[str, Any]:
+    return {"kernel_init": nn.initializers.orthogonal(gain)}
+
+
+class NatureNetwork(nn.Module):
+    """The network of Mnih et al. 2015, up to its last hidden layer. uint8 (batch, stack, height, width) in."""
+
+    hidden_sizes: Sequence[int]
+
+    @nn.compact
+    def __call__(self, frames: Array) -> Array:
+        features = frames.transpose(0, 2, 3, 1) / 255
+        for outputs, kernel, stride in (32, 8, 4), (64, 4, 2), (64, 3, 1):
+            features = nn.relu(nn.Conv(outputs, (kernel, kernel), stride, "VALID", **orthogonal())(features))
+        features = features.reshape(len(frames), -1)
+        for outputs in self.hidden_sizes:
+            features = nn.relu(nn.Dense(outputs, **orthogonal())(features))
+        return features
+
+
+class ActorCritic(nn.Module):
+    hidden_sizes: Sequence[int]
+    spaces: Spaces
+
+    def setup(self) -> None:
+        self.trunk = NatureNetwork(self.hidden_sizes)
+        # A small gain starts the policy close to uniform.
+        self.actor = nn.Dense(self.spaces.action_size, **orthogonal(0.01))
+        self.critic = nn.Dense(1, **orthogonal(1.0))
+
+    def __call__(self, observations: Array) -> tuple[Array, Array]:
+        """Logits (batch, actions) and values (batch,)."""
+        features = self.trunk(observations)
+        return self.actor(features), self.critic(features)[:, 0]
+
+
+# ---- Envs ----
+
+
+class PoolState(NamedTuple):
+    """What a compiled program carries from one step of the envs to the next."""
+
+    handle: Array  # EnvPool's token. Passing it on keeps the steps in order.
+    observations: Array
+    ended: Array  # EnvPool will ignore these envs' next actions, and reset them instead.
+
+
+class Envs(contextlib.ExitStack):
+    """Atari inside a compiled program. Transitions have clipped rewards and end with each life; episodes are games."""
+
+    def __init__(self, args: Args, count: int, stream: str, max_steps: float = math.inf) -> None:
+        super().__init__()
+        self.args, self.vector = args, make_games(args, derive_seeds(args.seed, stream, count), max_steps)
+        self.callback(self.vector.close)
+        with explaining("EnvPool has no XLA on this system. Use ppo_atari_jax.py.", RuntimeError):
+            handle, _, _, self.pool_step = self.vector.xla()
+        self.spaces = Spaces(self.vector.single_observation_space.shape, int(self.vector.single_action_space.n))
+        self.state = jax.device_put(PoolState(handle, self.vector.reset()[0], np.zeros(count, bool)))
+        self.tally, self.advance_alone = Tally(count, args.log_info), jax.jit(self.advance)
+
+    @property
+    def observations(self) -> np.ndarray:
+        return np.asarray(self.state.observations)
+
+    def advance(self, state: PoolState, actions: Array) -> tuple[PoolState, Transitions, Report]:
+        handle, (observations, rewards, terminated, truncated, info) = self.pool_step(state.handle, actions)
+        transitions = Transitions(state.observations, actions, rewards, observations, terminated, truncated)
+        selected = {key: info[key] for key in self.args.log_info if key in info}
+        report = Report(~state.ended, info["reward"], (info["terminated"] != 0) | truncated, selected)
+        return PoolState(handle, observations, terminated | truncated), transitions, report
+
+    def episodes(self, report: Report) -> dict[int, dict[str, float]]:
+        return tally_rollout(self.tally, report)
+
+    def step(self, actions: np.ndarray) -> tuple[Report, dict[int, dict[str, float]]]:
+        """A step of a single env, called from Python. Evaluation plays through this."""
+        self.state, transitions, report = self.advance_alone(self.state, actions)
+        if transitions.terminated[0] or transitions.truncated[0]:
+            self.state, *_ = self.advance_alone(self.state, actions)  # The step that EnvPool spends on the reset.
+        report = jax.tree.map(lambda array: np.asarray(array)[None], report)
+        return report, self.episodes(report)
+
+
+# ---- Agent ----
+
+# Weights, targets and optimiser states by name. Whatever is in an agent's `learner` is saved.
+Learner = dict[str, Any]
+
+
+def set_up_jax(args: Args) -> Array:
+    """Returns the key for the first weights. All later noise comes from NumPy, as in the torch twin."""
+    # On a CPU, handing each small call to another thread costs more than the call.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    return jax.random.key(derive_seeds(args.seed, "weights")[0])
+
+
+@functools.partial(jax.jit, static_argnames="layout")
+def unpack(packed: Array, layout: tuple[Any, ...]) -> list[Array]:
+    ends = np.cumsum([math.prod(shape) * dtype.itemsize for shape, dtype in layout])
+    return [part.view(dtype).reshape(shape) for part, (shape, dtype) in zip(jnp.split(packed, ends), layout)]
+
+
+def to_device(values: Sequence[Any]) -> list[Array]:
+    """All the arrays and numbers in one transfer."""
+    if jax.default_backend() == "cpu":
+        return list(values)
+    arrays = [np.asarray(value, jnp.result_type(value)) for value in values]
+    packed = np.concatenate([array.ravel().view(np.uint8) for array in arrays])
+    return unpack(jax.device_put(packed), tuple((array.shape, array.dtype) for array in arrays))
+
+
+def scan_updates(step: Callable[..., Any], carry: Any, inputs: Any) -> Any:
+    """`lax.scan`, unrolled on a CPU. There, XLA takes ten times as long over a convolution's gradient in a loop."""
+    return jax.lax.scan(step, carry, inputs, unroll=jax.devices()[0].platform == "cpu")
+
+
+def export_learner(agent: Agent) -> dict[str, Any]:
+    return flax.serialization.to_state_dict(jax.device_get(agent.learner))
+
+
+def import_learner(agent: Agent, saved: dict[str, Any]) -> None:
+    arrays = flax.serialization.from_state_dict(agent.learner, saved)
+    # The reshape fails if the checkpoint is of a network with other sizes.
+    agent.learner = jax.tree.map(lambda new, old: jax.device_put(new.reshape(old.shape)), arrays, agent.learner)
+
+
+class Samples(NamedTuple):
+    """A rollout as the loss sees it. Each field is (steps * envs, ...)."""
+
+    observations: Array
+    actions: Array
+    log_probabilities: Array
+    values: Array
+    advantages: Array
+    returns: Array
+    real: Array  # False for a step that EnvPool spent on a reset. It counts for nothing.
+
+
+class Agent:
+    def __init__(self, args: Args, spaces: Spaces) -> None:
+        self.args, self.updates = args, 0
+        self.generator = np.random.default_rng(derive_seeds(args.seed, "agent"))
+        self.network = ActorCritic(args.hidden_sizes, spaces)
+        weights = jax.jit(self.network.init)(set_up_jax(args), np.zeros((1, *spaces.observation_shape), np.uint8))
+        self.learner: Learner = {"network": weights, "optimizer": jax.jit(self.optimizer(0).init)(weights)}
+        self.outputs = jax.jit(self.network.apply)
+
+    def optimizer(self, learning_rate: float) -> optax.GradientTransformation:
+        return optax.chain(optax.clip_by_global_norm(self.args.max_grad_norm), optax.adam(learning_rate, eps=1e-5))
+
+    def act(self, observations: np.ndarray) -> np.ndarray:
+        """Evaluation draws from the policy too, because a greedy one can loop for ever in a game."""
+        logits = np.asarray(self.outputs(self.learner["network"], observations)[0])
+        return (logits + self.generator.gumbel(size=logits.shape)).argmax(-1)
+
+    def collect(self, envs: Envs, weights: Any, state: PoolState, noise: Array) -> tuple[PoolState, Any]:
+        """The argmax of logits plus Gumbel noise is a draw from their softmax."""
+        logits, values = self.network.apply(weights, state.observations)
+        state, transitions, report = envs.advance(state, (logits + noise).argmax(-1))
+        return state, (transitions, logits, values, report)
+
+    def prepare(self, weights: Any, rollout: Transitions, logits: Array, values: Array, real: Array) -> Samples:
+        # A reset step starts from the final observation, so V(s') is the next step's V(s) at a time limit too.
+        _, last_values = self.network.apply(weights, rollout.next_observations[-1])
+        args, next_values = self.args, jnp.concatenate([values[1:], last_values[None]])
+        advantages = generalized_advantages(
+            rollout.rewards, values, next_values, rollout.terminated, rollout.truncated, args.gamma, args.gae_lambda
+        )
+        observations, actions, logits, values, advantages = (
+            jax.lax.collapse(array, 0, 2)
+            for array in (rollout.observations, rollout.actions, logits, values, advantages)
+        )
+        log_probabilities, _ = categorical_scores(logits, actions)
+        return Samples(observations, actions, log_probabilities, values, advantages, values + advantages, real)
+
+    def loss(self, weights: Any, batch: Samples) -> tuple[Array, dict[str, Array]]:
+        args, advantages = self.args, batch.advantages
+        if args.norm_adv:
+            deviation = jnp.sqrt(masked_variance(advantages, batch.real))
+            advantages = (advantages - masked_mean(advantages, batch.real)) / (deviation + 1e-8)
+        logits, values = self.network.apply(weights, batch.observations)
+        log_probabilities, entropies = categorical_scores(logits, batch.actions)
+        log_ratios = log_probabilities - batch.log_probabilities
+        ratios = jnp.exp(log_ratios)
+        value_clip = args.clip_coef if args.clip_vloss else None
+        policy_loss = clipped_policy_loss(ratios, advantages, args.clip_coef)
+        value_loss = clipped_value_loss(values, batch.values, batch.returns, value_clip)
+        loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropies
+        return masked_mean(loss, batch.real), {  # Each entry is (batch,), and its masked mean is logged.
+            "losses/loss": loss,
+            "losses/policy_loss": policy_loss,
+            "losses/value_loss": value_loss,
+            "losses/entropy": entropies,
+            "losses/old_approx_kl": -log_ratios,
+            "losses/approx_kl": ratios - 1 - log_ratios,
+            "losses/clipfrac": abs(ratios - 1) > args.clip_coef,
+        }
+
+    def descend(self, learning_rate: float, learner: Learner, batch: Samples) -> tuple[Learner, dict[str, Array]]:
+        gradients, metrics = jax.grad(self.loss, has_aux=True)(learner["network"], batch)
+        changes, moments = self.optimizer(learning_rate).update(gradients, learner["optimizer"])
+        return learner | {"network": optax.apply_updates(learner["network"], changes), "optimizer": moments}, metrics
+
+    def epoch(
+        self, learner: Learner, samples: Samples, order: Array, learning_rate: Array
+    ) -> tuple[Learner, dict[str, Array]]:
+        minibatches = deal_minibatches(order, samples.real, self.args.num_minibatches)
+        batches = Samples(*(field[minibatches] for field in samples))
+        learner, history = scan_updates(functools.partial(self.descend, learning_rate), learner, batches)
+        return learner, {tag: masked_mean(values, batches.real) for tag, values in history.items()}
+
+    def epochs(
+        self, learner: Learner, samples: Samples, orders: Array, learning_rate: Array
+    ) -> tuple[Learner, dict[str, Array], Array]:
+        """An epoch for each row of `orders`. Those after the KL passes --target-kl are thrown away, and not counted."""
+        limit = math.inf if self.args.target_kl is None else self.args.target_kl
+
+        def one_more(carry: tuple[Learner, Array], order: Array) -> Any:
+            learner, going = carry
+            trained, metrics = self.epoch(learner, samples, order, learning_rate)
+            learner = jax.tree.map(functools.partial(jnp.where, going), trained, learner)
+            return (learner, going & ~(metrics["losses/approx_kl"] > limit)), (metrics, going)
+
+        (learner, _), (history, counted) = scan_updates(one_more, (learner, jnp.array(True)), orders)
+        metrics = {tag: masked_mean(values, counted) for tag, values in history.items()}
+        errors, returns = (masked_variance(field, samples.real) for field in (samples.advantages, samples.returns))
+        return learner, metrics | {"losses/explained_variance": 1 - errors / (returns + 1e-8)}, counted.sum()
+
+    @functools.partial(jax.jit, static_argnames=("self", "envs"), donate_argnames="learner")
+    def iterate(
+        self, envs: Envs, learner: Learner, state: PoolState, noise: Array, orders: Array, rate: Array
+    ) -> tuple[Learner, PoolState, Any]:
+        collect = functools.partial(self.collect, envs, learner["network"])
+        state, (rollout, logits, values, report) = jax.lax.scan(collect, state, noise)
+        samples = self.prepare(learner["network"], rollout, logits, values, report.real.flatten())
+        learner, metrics, epoch_count = self.epochs(learner, samples, orders, rate)
+        return learner, state, (metrics, epoch_count, report)
+
+    def update(self, envs: Envs, learning_rate: float) -> tuple[dict[str, Any], Report]:
+        """Collect a rollout and learn from it: one transfer to the device, one program, and one wait."""
+        args, shape = self.args, (self.args.num_steps, self.args.num_envs, envs.spaces.action_size)
+        noise = self.generator.gumbel(size=shape)
+        orders = np.array(
+            [self.generator.permutation(args.num_steps * args.num_envs) for _ in range(args.update_epochs)]
+        )
+        inputs = to_device([noise, orders, learning_rate])
+        self.learner, envs.state, outputs = self.iterate(envs, self.learner, envs.state, *inputs)
+        metrics, epoch_count, report = jax.device_get(outputs)
+        self.updates += int(epoch_count) * args.num_minibatches
+        return metrics, report
+
+    def state(self) -> dict[str, Any]:
+        generator = self.generator.bit_generator.state
+        return {"learner": export_learner(self), "updates": self.updates, "generator": generator}
+
+    def load(self, state: dict[str, Any]) -> None:
+        import_learner(self, state["learner"])
+        self.updates, self.generator.bit_generator.state = state["updates"], state["generator"]
+
+
+# ---- Training ----
+
+
+def train(args: Args) -> dict[str, Any]:
+    """Train, or go on with the run in `args.run_dir`. Returns result.json's entries and `run_dir`."""
+    with Run(args) as run:
+        if run.finished:
+            return run.result()
+        global_step = run.first_step
+        envs = run.enter_context(Envs(args, args.num_envs, f"training from {global_step}"))
+        agent = Agent(args, envs.spaces)
+        logger = run.start(agent)
+
+        while global_step < args.total_timesteps:
+            learning_rate = args.learning_rate * (1 - global_step / args.total_timesteps if args.anneal_lr else 1)
+            metrics, report = agent.update(envs, learning_rate)
+            previous_step, global_step = global_step, global_step + int(report.real.sum())
+            for index, episode in envs.episodes(report).items():
+                logger.log_episode(episode, previous_step + index)
+            logger.log_metrics(metrics | {"charts/learning_rate": learning_rate}, global_step)
+
+            if times_due(args.eval_frequency, previous_step, global_step):
+                run.evaluate(global_step)
+            if times_due(args.checkpoint_frequency, previous_step, global_step):
+                run.save(global_step)
+
+        return run.finish(global_step)
+
+
+# ---- Plumbing: the algorithm ends here. What follows is NumPy only, and shared with the other scripts ----
+
+
+class RunError(Exception):
+    """A fault whose message says it all, so the command line shows it without a traceback."""
+
+
+def require(condition: Any, message: str) -> None:
+    if not condition:
+        raise RunError(message)
+
+
+def all_finite(array: np.ndarray) -> bool:
+    return np.count_nonzero(np.isfinite(array)) == array.size  # On a step's few numbers, `.all()` is twice as slow.
+
+
+@contextlib.contextmanager
+def explaining(message: str, *kinds: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except kinds as error:
+        raise RunError(f"{message} ({type(error).__name__}: {error!s:.400})") from error
+
+
+def check_flags(args: Args, positive: str, fractions: str, signed: str = "") -> None:
+    """Numbers must be finite, and 0 or more unless they are named under another rule."""
+    positives = [*positive.split(), "total_timesteps", "num_envs", "eval_max_steps", "torch_threads"]
+    for name, value in vars(args).items():
+        for number in value if isinstance(value, tuple | list) else [value]:
+            if isinstance(number, int | float):
+                fault = f"--{name.replace('_', '-')} is {number}, but must be"
+                require(math.isfinite(number), f"{fault} finite.")
+                require(number > 0 or name not in positives, f"{fault} above 0.")
+                require(number >= 0 or name in signed.split(), f"{fault} 0 or more.")
+                require(number <= 1 or name not in fractions.split(), f"{fault} 1 or less.")
+    with explaining("""--env-kwargs must be a JSON object, like '{"key": 1}'.""", ValueError, AttributeError):
+        limit = json.loads(args.env_kwargs).get("max_episode_steps", 1)
+    require(type(limit) is int and limit > 0, f"max_episode_steps is {limit!r}, but must be a whole number above 0.")
+    require(args.eval_episodes or not args.capture_video, "--capture-video films an evaluation: raise --eval-episodes.")
+    require(args.env_id.count(":") < 2, f"--env-id is {args.env_id}, but must look like Env-v0 or module:Env-v0.")
+
+
+def derive_seeds(seed: int, stream: str, count: int = 1) -> list[int]:
+    """Independent seeds for each named stream. They have 31 bits, which is all that EnvPool takes."""
+    return (np.random.SeedSequence(seed, spawn_key=tuple(stream.encode())).generate_state(count) >> 1).tolist()
+
+
+def times_due(frequency: int, previous_step: int, global_step: int) -> int:
+    """The multiples of `frequency` crossed, so that work per transition doesn't depend on --num-envs."""
+    return max(0, global_step // frequency - previous_step // frequency) if frequency else 0
+
+
+class Spaces(NamedTuple):
+    observation_shape: tuple[int, ...]  # (stack, height, width), in uint8.
+    action_size: int
+
+
+class Transitions(NamedTuple):
+    observations: Any
+    actions: Any  # As the agent gave them: neither clipped nor rescaled.
+    rewards: Any
+    next_observations: Any  # At an episode's end, its final observation and never the next one's first.
+    terminated: Any
+    truncated: Any
+
+
+def env_options(args: Args) -> dict[str, Any]:
+    """EnvPool does the rest by default: 1 to 30 no-ops, fire on reset, skip 4, 84 x 84 grey, and 4 frames stacked."""
+    sticky = 0.25 if args.env_id.startswith("ALE/") else 0.0
+    standard = {"episodic_life": True, "reward_clip": True, "repeat_action_probability": sticky}
+    film = {"render_mode": "rgb_array"} if args.capture_video else {}
+    return standard | {"max_episode_steps": 27_000} | json.loads(args.env_kwargs) | film
+
+
+def atari_hint(env_id: str) -> str:
+    hint = " For an Atari game, use ppo_atari.py, dqn_atari.py, c51_atari.py or one of their JAX twins."
+    return hint if re.search("^ALE/|NoFrameskip|-v5$", env_id) else ""
+
+
+def make_pool(env_id: str, seeds: list[int], options: dict[str, Any], atari: bool = False) -> Any:
+    with explaining("EnvPool needs pip install envpool, libegl1 and libopengl0.", ImportError, OSError):
+        if sys.platform == "linux":  # Unless this comes first, EnvPool 1.2.5 aborts when MuJoCo renders.
+            ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
+        import envpool
+    if sys.platform == "linux":  # EnvPool counts the machine's cores, not the job's, and a waiting thread spins.
+        options = {"num_threads": min(len(seeds), len(os.sched_getaffinity(0)))} | options
+    warnings.filterwarnings("ignore", ".*Box (low|high)'s precision lowered")  # EnvPool's spaces set this off.
+    family, *_ = envpool.registration.registry.specs.get(env_id, [None])
+    require(family, f"EnvPool has no {env_id}. Check --env-id.{'' if atari else atari_hint(env_id)}")
+    cure = atari_hint(env_id) if not atari else " It is no Atari game: use the script without _atari in its name."
+    require(atari == (family == "envpool.atari"), f"This script can't play {env_id}.{cure}")
+    with explaining(f"Can't make {env_id}: check --env-kwargs.", TypeError, ValueError, RuntimeError):
+        return envpool.make_gymnasium(env_id, num_envs=len(seeds), seed=seeds, **options)
+
+
+def make_games(args: Args, seeds: list[int], max_steps: float) -> Any:
+    options = env_options(args)
+    options["max_episode_steps"] = min(options["max_episode_steps"], max_steps)
+    require(options.get("gray_scale", True), "The Atari scripts take grey frames only: drop gray_scale.")
+    pool = make_pool(args.env_id.removeprefix("ALE/").replace("NoFrameskip-v4", "-v5"), seeds, options, atari=True)
+    require(min(pool.single_observation_space.shape[1:]) >= 36, "The convolutions need frames of 36 x 36 or more.")
+    return pool
+
+
+class Tally:
+    """The raw return, the length and the --log-info values of each env's episode so far."""
+
+    def __init__(self, count: int, keys: Sequence[str]) -> None:
+        self.returns, self.lengths, self.keys = np.zeros(count), np.zeros(count, int), keys
+        self.values: dict[tuple[int, str], list[float]] = collections.defaultdict(list)
+
+    def add(self, rewards: np.ndarray, info: dict[str, Any]) -> None:
+        self.returns += rewards
+        self.lengths += 1
+        for key in self.keys:
+            with explaining(f"--log-info {key} must be a number or a boolean.", TypeError, ValueError):
+                for index, value in enumerate(info.get(key, [])):
+                    self.values[index, key] += [] if value is None else [float(value)]
+
+    def close(self, index: int) -> dict[str, float]:
+        scalars = {
+            "charts/episodic_return": self.returns.item(index),
+            "charts/episodic_length": self.lengths.item(index),
+        }
+        self.returns[index] = self.lengths[index] = 0
+        for key in self.keys:
+            if values := self.values.pop((index, key), None):
+                scalars |= {f"info/{key}": fmean(values), f"info_last/{key}": values[-1]}
+            else:
+                warnings.warn(f"--log-info {key}: an episode ended without this key in any step.", stacklevel=1)
+        return scalars
+
+
+class Report(NamedTuple):
+    """What the host needs to count a compiled rollout's steps and log its episodes. Arrays are (steps, envs)."""
+
+    real: Any  # False for a step that EnvPool spent on a reset.
+    scores: Any  # Raw rewards.
+    over: Any  # The step ended an episode.
+    info: dict[str, Any]  # The --log-info values.
+
+
+def tally_rollout(tally: Tally, report: Report) -> dict[int, dict[str, float]]:
+    """The scalars of each finished episode, by the index of its last transition among the rollout's real ones."""
+    indices, episodes = report.real.cumsum().reshape(report.real.shape) - 1, {}
+    for env, real in enumerate(report.real.T):
+        steps = real.nonzero()[0]
+        for span in np.split(steps, report.over[steps, env].nonzero()[0] + 1):
+            tally.returns[env] += report.scores[span, env].sum(dtype=np.float64)
+            tally.lengths[env] += len(span)
+            for key, values in report.info.items():
+                require(values.ndim == 2, f"--log-info {key} must be a number or a boolean.")
+                tally.values[env, key] += values[span, env].astype(float).tolist()
+            if len(span) and report.over[span[-1], env]:
+                episodes[indices.item(span[-1], env)] = tally.close(env)
+    return dict(sorted(episodes.items()))
+
+
+def evaluate(args: Args, agent: Agent, videos: Path | None = None) -> list[float]:
+    """The returns of whole episodes, played one after another so that short ones aren't favoured."""
+    player, returns = copy.copy(agent), []
+    player.generator = np.random.default_rng(derive_seeds(args.seed, "player"))  # Spares the training stream.
+    with Envs(args, 1, "evaluation", args.eval_max_steps) as envs:
+        for _ in range(args.eval_episodes):
+            episodes: dict[int, dict[str, float]] = {}
+            if videos:
+                videos.mkdir(exist_ok=True)
+                path, rate = videos / f"{time.time_ns()}.mp4", envs.vector.metadata.get("render_fps", 30)
+                video = envs.enter_context(imageio.get_writer(path, fps=rate, macro_block_size=2))
+            while not episodes:
+                if videos:
+                    video.append_data(envs.vector.render()[0])
+                _, episodes = envs.step(player.act(envs.observations))
+            if videos:
+                video.close()
+            returns.append(episodes[0]["charts/episodic_return"])
+    return returns
+
+
+class Logger(contextlib.ExitStack):
+    """TensorBoard, W&B and the progress bar."""
+
+    def __init__(self, args: Args, folder: Path, run_id: str, first_step: int, returns: list[float]) -> None:
+        super().__init__()
+        self.returns = collections.deque(returns, maxlen=100)
+        self.wandb: Any = None
+        self.sps: float | None = None
+        self.clock_step, self.clock_time = 0, 0.0
+        if args.track:
+            import wandb
+
+            place = args.wandb_entity, args.wandb_project_name, folder, run_id, folder.name
+            self.wandb = self.enter_context(wandb.init(*place, config=vars(args), resume="allow"))
+            self.wandb.define_metric("*", step_metric="global_step")
+        self.file = self.enter_context((folder / f"events.out.tfevents.{time.time_ns()}").open("wb"))
+        self.write(file_version="brain.Event:2")
+        # An indented block is shown as it is, whatever Markdown a user's text holds.
+        flags = json.dumps(vars(args), indent=4, default=os.fspath).strip("{}")
+        self.write(step=first_step, summary=text_pb("hyperparameters", flags))
+        pace: Any = {"mininterval": 0.2 if sys.stderr.isatty() else 30, "miniters": 0}
+        self.bar = self.enter_context(tqdm(total=args.total_timesteps, initial=first_step, unit="step", **pace))
+
+    def write(self, **fields: Any) -> None:
+        RecordWriter(self.file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+    def log(self, scalars: dict[str, float], step: int) -> None:
+        self.write(step=step, summary={"value": [{"tag": tag, "simple_value": scalars[tag]} for tag in scalars]})
+        if self.wandb:
+            self.wandb.log(scalars | {"global_step": step})
+
+    def log_episode(self, scalars: dict[str, float], step: int) -> None:
+        self.returns.append(scalars["charts/episodic_return"])
+        self.log(scalars, step)
+
+    def log_metrics(self, metrics: dict[str, Any], step: int) -> None:
+        scalars = {tag: float(value) for tag, value in metrics.items()}
+        for tag, value in scalars.items():
+            require(math.isfinite(value), f"{tag} is not finite at step {step}. Try a lower learning rate.")
+        if self.clock_step:
+            self.sps = scalars["charts/SPS"] = (step - self.clock_step) / (time.perf_counter() - self.clock_time)
+        elif any(tag.startswith("losses/") for tag in scalars):  # Start-up and compilation are over.
+            self.clock_step, self.clock_time = step, time.perf_counter()
+        if self.returns:
+            scalars["charts/avg_episodic_return"] = fmean(self.returns)
+            self.bar.set_postfix_str(f"return={fmean(self.returns):.1f}", refresh=False)
+        self.log(scalars, step)
+        self.file.flush()
+        self.bar.update(min(step, self.bar.total or step) - self.bar.n)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write beside `path`, then rename: a kill at any moment leaves the old file or the new one."""
+    with path.with_suffix(".partial").open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+    path.with_suffix(".partial").replace(path)
+
+
+def save_checkpoint(folder: Path, states: dict[str, Any]) -> None:
+    """Each state is stored as JSON, in which an array is the name of an entry of its own."""
+    entries: dict[str, Any] = {"format": 1}
+
+    def store(array: Any) -> dict[str, str]:
+        entries[key := f"array_{len(entries)}"] = array = np.asarray(array)
+        if array.dtype.kind == "f":  # Checking Atari's frames would take as much memory again as they do.
+            require(all_finite(array), "A weight is not finite. Try a lower learning rate.")
+        return {"$array": key}
+
+    texts = {name: json.dumps(state, default=store) for name, state in states.items()}
+    with replacing(folder / "checkpoint.npz") as file:
+        np.savez(file, allow_pickle=False, **entries, **texts)
+
+
+def load_checkpoint(folder: Path, **parts: Any) -> dict[str, Any]:
+    """Load each part's state into it, and return the run's progress."""
+    path = folder / "checkpoint.npz"
+    require(path.exists(), f"{folder} has no checkpoint. Train in a new --run-dir, with --save-model.")
+    fault = f"{path} is damaged or another script's. Restore a backup, or start afresh in a new --run-dir."
+    with explaining(fault, Exception), path.open("rb") as stream, np.load(stream) as file:
+        require(file["format"] == 1, f"format {file['format']} needs a newer script")
+        decoder = json.JSONDecoder(object_hook=lambda node: file[node["$array"]] if "$array" in node else node)
+        for name, part in parts.items():
+            part.load(decoder.decode(file[name].item()))
+        return decoder.decode(file["progress"].item())
+
+
+def read_config(folder: Path) -> tuple[Args, str]:
+    """A run's flags and its id. A flag that is newer than the run takes its default."""
+    with explaining(f"{folder} holds no run of this script. Check the path and the script.", Exception):
+        config = json.loads((folder / "config.json").read_bytes())
+        flags: Any = {name: tuple(value) if type(value) is list else value for name, value in config["args"].items()}
+        return Args(**flags), config["id"]
+
+
+class Run(contextlib.ExitStack):
+    """A run's folder. Nothing is written before `start`, so a refused run leaves nothing behind."""
+
+    # What may change when a run goes on: the budget, and the flags for device, logging and evaluation.
+    FREE_FLAGS = (
+        "total_timesteps|run_dir|cuda|compile|torch_.+|log_info|log_frequency|track|wandb_.+|checkpoint_frequency"
+        "|eval_e|eval_episodes|eval_frequency|eval_max_steps|capture_video"
+    )
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns() // 1000}")
+        self.args, self.folder, self.id = args, Path(args.run_dir or f"runs/{name}"), uuid.uuid4().hex
+        self.found = {path.name.split(".out.")[0] for path in self.folder.glob("*")}
+        if self.found & {"config.json", "events", "checkpoint.npz", "result.json"}:
+            saved, self.id = read_config(self.folder)
+            for flag, value in vars(saved).items():
+                fault = f"{self.folder} has --{flag.replace('_', '-')} {value}. Keep that, or use a new --run-dir."
+                require(re.fullmatch(self.FREE_FLAGS, flag) or np.array_equal(value, getattr(args, flag)), fault)
+        self.finished = "result.json" in self.found and self.result()["global_step"] >= args.total_timesteps
+        self.progress: dict[str, Any] = {"global_step": 0, "returns": [], "event_sizes": {}}
+        if self.found & {"checkpoint.npz", "result.json"} and not self.finished:
+            self.progress = load_checkpoint(self.folder)
+        self.first_step: int = self.progress["global_step"]
+
+    def start(self, agent: Agent, **parts: Any) -> Logger:
+        """Restore the agent and any other parts that have `state` and `load`, and open the logs."""
+        args, self.agent, self.parts = self.args, agent, {"agent": agent, **parts}
+        require(not args.track or importlib.util.find_spec("wandb"), "--track needs: pip install wandb")
+        if self.first_step:
+            load_checkpoint(self.folder, **self.parts)
+        with explaining(f"Can't write to {self.folder}, or another run is using it.", OSError):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self.enter_context(filelock.FileLock(self.folder / ".lock", blocking=False))
+        for path in self.folder.glob("events.out.*") if "result.json" not in self.found else []:
+            # The steps after the checkpoint will be taken and logged again.
+            os.truncate(path, size) if (size := self.progress["event_sizes"].get(path.name)) else path.unlink()
+        libraries = {"numpy", "gymnasium", "torch", "jax", "flax", "optax", "envpool", "mujoco"} & {*sys.modules}
+        versions = {name: importlib.metadata.version(name) for name in libraries} | {"python": sys.version.split()[0]}
+        script_hash = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
+        setting = {"args": vars(args), "env_options": env_options(args), "versions": versions}
+        self.write_json("config.json", **setting, script_hash=script_hash, id=self.id)
+        self.logger = self.enter_context(Logger(args, self.folder, self.id, self.first_step, self.progress["returns"]))
+        if "result.json" in self.found:  # A larger budget. Saving keeps the last evaluation's point on its curve.
+            self.save(self.first_step)
+            (self.folder / "result.json").unlink()
+        return self.logger
+
+    def write_json(self, name: str, **content: Any) -> None:
+        with replacing(self.folder / name) as file:
+            file.write(json.dumps(content, indent=2, default=os.fspath).encode())
+
+    def save(self, global_step: int) -> None:
+        self.logger.file.flush()
+        if self.args.save_model:
+            sizes = {path.name: path.stat().st_size for path in self.folder.glob("events.out.*")}
+            progress = {"global_step": global_step, "returns": list(self.logger.returns), "event_sizes": sizes}
+            states = {name: part.state() for name, part in self.parts.items()}
+            save_checkpoint(self.folder, states | {"progress": progress})
+
+    def evaluate(self, global_step: int, last: bool = False) -> list[float]:
+        if not self.args.eval_episodes or (global_step >= self.args.total_timesteps and not last):
+            return []
+        started = time.perf_counter()
+        returns = evaluate(self.args, self.agent, self.folder / "videos" if last and self.args.capture_video else None)
+        self.logger.log({"eval/episodic_return": fmean(returns)}, global_step)
+        self.logger.clock_time += time.perf_counter() - started  # charts/SPS is the speed of training alone.
+        return returns
+
+    def finish(self, global_step: int) -> dict[str, Any]:
+        self.save(global_step)
+        result = {"global_step": global_step, "updates": self.agent.updates, "sps": self.logger.sps}
+        train_return = fmean(self.logger.returns) if self.logger.returns else None
+        eval_returns = self.evaluate(global_step, last=True)
+        self.logger.close()
+        self.write_json("result.json", **result, train_return=train_return, eval_returns=eval_returns)
+        return self.result()
+
+    def result(self) -> dict[str, Any]:
+        with explaining(f"{self.folder / 'result.json'} is damaged. Delete it to have it written again.", ValueError):
+            return json.loads((self.folder / "result.json").read_bytes()) | {"run_dir": str(self.folder)}
+
+
+def load_agent(folder: str | Path, args: Args | None = None) -> Agent:
+    """The agent that a run saved. `agent.act(observations)` plays it."""
+    args = args or read_config(Path(folder))[0]
+    with Envs(args, 1, "evaluation") as envs:
+        agent = Agent(args, envs.spaces)
+    load_checkpoint(Path(folder), agent=agent)
+    return agent
+
+
+@dataclasses.dataclass(frozen=True)
+class Command:
+    training: tyro.conf.OmitArgPrefixes[Args]
+    resume: Path | None = None  # Go on with the run in this folder, with its saved flags filled in
+    evaluate: Path | None = None  # Play the agent saved in this folder, and train nothing
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    try:
+        command = tyro.cli(Command, args=argv, description=__doc__)
+        places = [place for place in (command.resume, command.evaluate, command.training.run_dir) if place]
+        require(len(places) < 2, "Give only one of --run-dir, --resume and --evaluate.")
+        args = command.training
+        if folder := command.resume or command.evaluate:
+            saved = dataclasses.replace(read_config(folder)[0], run_dir=str(folder))
+            if command.evaluate:
+                saved = dataclasses.replace(saved, capture_video=False, eval_episodes=saved.eval_episodes or 10)
+            args = tyro.cli(Command, args=argv, default=Command(saved)).training
+        if folder := command.evaluate:
+            returns = evaluate(args, load_agent(folder, args), folder / "videos" if args.capture_video else None)
+        else:
+            result = train(args)
+            returns, folder = result["eval_returns"], result["run_dir"]
+    except RunError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("Interrupted. --resume with the run's folder goes on from its last checkpoint.")
+    print(f"eval_return={fmean(returns) if returns else math.nan} run_dir={folder}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,956 @@
+# /// script
+# requires-python = ">=3.11,<3.15"
+# dependencies = [
+#     "envpool==1.2.5; python_version < '3.12'",
+#     "envpool==1.2.7; python_version >= '3.12'",
+#     "filelock==4.7.0",
+#     "flax==0.12.8; python_version < '3.12'",
+#     "flax==0.12.12; python_version >= '3.12'",
+#     "gymnasium[classic-control]==1.4.0",
+#     "imageio[ffmpeg]==2.39.0",
+#     "jax==0.10.2; python_version < '3.12'",
+#     "jax==0.12.1; python_version >= '3.12'",
+#     "numpy==2.4.6; python_version < '3.12'",
+#     "numpy==2.5.5; python_version >= '3.12'",
+#     "optax==0.2.9",
+#     "tensorboard==2.22.0",
+#     "tqdm==4.70.2",
+#     "tyro==1.0.17",
+# ]
+# ///
+"""Proximal Policy Optimization (PPO) in JAX, with EnvPool inside the compiled program.
+
+Collect a rollout with the current policy, estimate each action's advantage A, then take several
+epochs of minibatch steps up a surrogate that stops paying once the policy has moved far enough:
+
+    ratio = pi(a | s) / pi_old(a | s)
+    maximise  mean(min(ratio * A, clip(ratio, 1 - clip_coef, 1 + clip_coef) * A))
+
+The rollout, the advantages and all the epochs are one compiled program, which steps EnvPool inside `scan`.
+There, an env that has ended spends its next step on the reset. Such steps are masked, and count for nothing.
+
+Paper: Schulman et al. 2017, https://arxiv.org/abs/1707.06347. Departures from it: observations,
+rewards and advantages are normalised, gradients are clipped, and a time limit is not an ending.
+
+    python ppo_xla_jax.py --env-id CartPole-v1
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import copy
+import ctypes
+import dataclasses
+import functools
+import hashlib
+import importlib.metadata
+import importlib.util
+import json
+import math
+import os
+import re
+import sys
+import time
+import uuid
+import warnings
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import IO, Any, Literal, NamedTuple
+
+import filelock
+import flax.linen as nn
+import flax.serialization
+import gymnasium as gym
+import imageio.v2 as imageio
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import tyro
+from jax import Array
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.plugins.text.summary_v2 import text_pb
+from tensorboard.summary.writer.record_writer import RecordWriter
+from tqdm import tqdm
+
+
+@dataclasses.dataclass(frozen=True)
+class Args:
+    env_id: str = "CartPole-v1"  # An id that EnvPool has. For Atari, use ppo_atari_xla_jax.py
+    total_timesteps: int = 120_000  # Transitions over all envs. MuJoCo needs 1000000
+    num_envs: int = 16  # Envs stepped side by side
+    num_steps: int = 64  # Steps of each env in a rollout, resets included
+    update_epochs: int = 4  # Passes over each rollout
+    num_minibatches: int = 4  # Optimiser steps in each pass
+    learning_rate: float = 2e-3  # Adam's step size
+    anneal_lr: bool = True  # Lower the learning rate linearly to 0 over the budget
+    gamma: float = 0.99  # Discount factor
+    gae_lambda: float = 0.95  # 0 gives one-step advantages, 1 Monte Carlo ones
+    clip_coef: float = 0.2  # How far the ratio may move from 1 and still pay
+    clip_vloss: bool = False  # Clip the value's change by --clip-coef too
+    ent_coef: float = 0.0  # Weight of the entropy bonus
+    vf_coef: float = 0.5  # Weight of the value loss
+    max_grad_norm: float = 0.5  # Longer gradients are scaled down to this
+    target_kl: float | None = None  # End an update after an epoch whose mean KL is above this
+    norm_adv: bool = True  # Standardise the advantages of each minibatch
+    norm_obs: bool = True  # Standardise observations by their running mean and deviation
+    norm_reward: bool = True  # Divide rewards by the running deviation of the discounted return
+    hidden_sizes: tuple[int, ...] = (64, 64)  # Layer widths of the actor and of the critic
+    checkpoint_frequency: int = 500_000  # Transitions between checkpoints; 0 for the last one only
+
+    seed: int = 1  # Every random stream derives from this
+    env_backend: Literal["envpool"] = "envpool"  # The only back end of this script
+    env_kwargs: str = "{}"  # JSON passed to the env, such as '{"max_episode_steps": 200}'
+    exp_name: str = Path(__file__).stem  # Part of the default folder's name
+    run_dir: str | None = None  # The run's folder (default: a new one in runs/). A run in it goes on
+    save_model: bool = True  # Write checkpoints
+    eval_episodes: int = 10  # Episodes in an evaluation; 0 for none
+    eval_frequency: int = 0  # Transitions between evaluations; 0 for the last one only
+    eval_max_steps: int = 30_000  # An evaluation episode is cut off here
+    capture_video: bool = False  # Film the last evaluation into the run's videos/
+    log_info: tuple[str, ...] = ()  # Keys of the step info to log for each episode
+    track: bool = False  # Log to Weights & Biases too
+    wandb_project_name: str = "plainrl"  # The W&B project
+    wandb_entity: str | None = None  # The W&B user or team
+
+    def __post_init__(self) -> None:
+        check_flags(
+            self,
+            positive="num_steps update_epochs num_minibatches clip_coef max_grad_norm hidden_sizes",
+            fractions="gamma gae_lambda",
+        )
+        require(  # Up to half of an env's steps are resets.
+            self.num_envs * (self.num_steps // 2) >= 2 * self.num_minibatches,
+            "A minibatch needs 2 transitions or more: lower --num-minibatches or raise --num-steps.",
+        )
+
+
+# ---- Maths ----
+
+
+def generalized_advantages(
+    rewards: Array,
+    values: Array,
+    next_values: Array,
+    terminated: Array,
+    truncated: Array,
+    gamma: float,
+    gae_lambda: float,
+) -> Array:
+    """A_t = delta_t + gamma lambda A_{t+1}, where delta_t = r_t + gamma V(s'_t) - V(s_t).
+
+    Only `terminated` stops the bootstrap; either flag cuts the trace. All arrays are (steps, envs).
+    """
+    deltas = rewards + gamma * next_values * ~terminated - values
+    decays = gamma * gae_lambda * ~(terminated | truncated)
+
+    def step_back(later: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+        delta, decay = now
+        return (delta + decay * later,) * 2
+
+    return jax.lax.scan(step_back, jnp.zeros_like(deltas[0]), (deltas, decays), reverse=True)[1]
+
+
+def clipped_policy_loss(ratios: Array, advantages: Array, clip_coef: float) -> Array:
+    """-min(ratio A, clip(ratio, 1 - clip_coef, 1 + clip_coef) A). All arrays are (batch,)."""
+    return -jnp.minimum(ratios * advantages, ratios.clip(1 - clip_coef, 1 + clip_coef) * advantages)
+
+
+def clipped_value_loss(values: Array, old_values: Array, returns: Array, clip_coef: float | None) -> Array:
+    """(V - R)^2 / 2, or the same for V kept within clip_coef of V_old if that is larger. All are (batch,)."""
+    errors = (values - returns) ** 2
+    if clip_coef is not None:
+        clipped = old_values + (values - old_values).clip(-clip_coef, clip_coef)
+        errors = jnp.maximum(errors, (clipped - returns) ** 2)
+    return 0.5 * errors
+
+
+def categorical_scores(logits: Array, actions: Array) -> tuple[Array, Array]:
+    """log pi(a) and the entropy of pi = softmax(logits). (batch, actions), (batch,) -> (batch,) twice."""
+    log_probabilities = nn.log_softmax(logits)
+    entropies = -(jnp.exp(log_probabilities) * log_probabilities).sum(-1)
+    return jnp.take_along_axis(log_probabilities, actions[:, None], -1)[:, 0], entropies
+
+
+def gaussian_scores(means: Array, log_stds: Array, actions: Array) -> tuple[Array, Array]:
+    """log pi(a) and the entropy of pi = N(mean, std^2). Each is (batch, dimensions) -> (batch,) twice."""
+    log_normalizers = log_stds + 0.5 * math.log(2 * math.pi)
+    log_densities = -0.5 * ((actions - means) / jnp.exp(log_stds)) ** 2 - log_normalizers
+    return log_densities.sum(-1), (log_normalizers + 0.5).sum(-1)
+
+
+def masked_mean(values: Array, real: Array) -> Array:
+    """The mean of the real entries. Both are (batch,)."""
+    return jnp.where(real, values, 0).sum() / real.sum()
+
+
+def masked_variance(values: Array, real: Array) -> Array:
+    return masked_mean((values - masked_mean(values, real)) ** 2, real)
+
+
+def deal_minibatches(order: Array, real: Array, count: int) -> Array:
+    """Deal shuffled indices out like cards, real steps first, so that every minibatch gets its share of them.
+
+    (batch,) twice -> (count, batch // count).
+    """
+    order = order[jnp.argsort(~real[order], stable=True)]
+    return order[: len(order) // count * count].reshape(-1, count).T
+
+
+def merge_moments(moments: dict[str, Array], batch: Array, real: Array) -> dict[str, Array]:
+    """A running mean and variance, with a batch's real rows counted in (Chan et al. 1979). (batch, size), (batch,)."""
+    mean, variance = (jax.vmap(statistic, (1, None))(batch, real) for statistic in (masked_mean, masked_variance))
+    count = moments["count"] + real.sum()
+    share, shift = real.sum() / count, mean - moments["mean"]
+    variance = (1 - share) * (moments["variance"] + share * shift**2) + share * variance
+    return {"count": count, "mean": moments["mean"] + share * shift, "variance": variance}
+
+
+def scaled(values: Array, variance: Array) -> Array:
+    return (values / jnp.sqrt(variance + 1e-8)).clip(-10, 10)
+
+
+def discounted_sums(sums: Array, rewards: Array, ended: Array, gamma: float) -> tuple[Array, Array]:
+    """G_t = gamma G_{t-1} + r_t, from 0 in each episode. Returns the next `sums` (envs,) and each G (steps, envs)."""
+
+    def step(earlier: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
+        total = gamma * earlier + now[0]
+        return total * ~now[1], total
+
+    return jax.lax.scan(step, sums, (rewards, ended))
+
+
+# ---- Networks ----
+
+
+class TanhNetwork(nn.Module):
+    """Orthogonal weights and zero biases. A small output gain starts the policy close to uniform."""
+
+    sizes: Sequence[int]
+    output_gain: float
+
+    @nn.compact
+    def __call__(self, inputs: Array) -> Array:
+        for size in self.sizes[:-1]:
+            inputs = nn.tanh(nn.Dense(size, kernel_init=nn.initializers.orthogonal(math.sqrt(2)))(inputs))
+        return nn.Dense(self.sizes[-1], kernel_init=nn.initializers.orthogonal(self.output_gain))(inputs)
+
+
+class ActorCritic(nn.Module):
+    hidden_sizes: Sequence[int]
+    spaces: Spaces
+
+    def setup(self) -> None:
+        self.actor = TanhNetwork([*self.hidden_sizes, self.spaces.action_size], 0.01)
+        self.critic = TanhNetwork([*self.hidden_sizes, 1], 1.0)
+        self.log_std = self.param("log_std", nn.initializers.zeros, self.spaces.action_size)  # Unused if discrete.
+
+    def __call__(self, observations: Array) -> Any:  # `init` makes the weights that this reaches.
+        return self.policy(observations), self.value(observations)
+
+    def policy(self, observations: Array) -> tuple[Array, Array]:
+        """Logits or means (batch, actions), and the Gaussian's log deviations (actions,)."""
+        return self.actor(observations), self.log_std
+
+    def value(self, observations: Array) -> Array:
+        return self.critic(observations)[..., 0]
+
+
+# ---- Envs ----
+
+
+class PoolState(NamedTuple):
+    """What a compiled program carries from one step of the envs to the next."""
+
+    handle: Array  # EnvPool's token. Passing it on keeps the steps in order.
+    observations: Array
+    ended: Array  # EnvPool will ignore these envs' next actions, and reset them instead.
+
+
+def flatten(space: gym.Space, batch: Any) -> Array:
+    """As gym.spaces.flatten, for a batch inside a compiled program."""
+    if isinstance(space, gym.spaces.Dict):
+        return jnp.concatenate([flatten(part, batch[key]) for key, part in space.items()], -1)
+    if isinstance(space, gym.spaces.Discrete):
+        return nn.one_hot(batch - space.start, space.n, dtype=np.float32)
+    return jnp.asarray(batch, np.float32).reshape(len(batch), -1)
+
+
+class Envs(contextlib.ExitStack):
+    """EnvPool inside a compiled program: flat float32 observations out, actions from 0 or in [-1, 1] in."""
+
+    def __init__(self, args: Args, count: int, stream: str, max_steps: float = math.inf) -> None:
+        super().__init__()
+        self.args, self.max_steps = args, max_steps
+        self.vector = make_pool(args.env_id, derive_seeds(args.seed, stream, count), env_options(args))
+        self.callback(self.vector.close)
+        fault = f"EnvPool has no XLA for {args.env_id} on this system. Use ppo_jax.py."
+        with explaining(fault, RuntimeError), jax.enable_x64(True):  # MuJoCo is float64.
+            self.handle, _, _, self.pool_step = self.vector.xla()
+        self.observation_space, space = self.vector.single_observation_space, self.vector.single_action_space
+        discrete = isinstance(space, gym.spaces.Discrete)
+        bounded = isinstance(space, gym.spaces.Box) and space.dtype.kind == "f" and space.is_bounded()
+        require(discrete or bounded, f"This script can't take {args.env_id}'s actions, {space}.")
+        self.action_space, self.tally, self.advance_alone = space, Tally(count, args.log_info), jax.jit(self.advance)
+        self.reset()
+        size, kind = (int(space.n), "discrete") if discrete else (space.low.size, "bounded")
+        self.spaces = Spaces(self.observations.shape[1], size, kind)
+
+    @property
+    def observations(self) -> np.ndarray:
+        return np.asarray(self.state.observations)
+
+    def reset(self) -> None:
+        observations = flatten(self.observation_space, self.vector.reset()[0])
+        self.state = PoolState(jnp.asarray(self.handle), observations, jnp.zeros(len(observations), bool))
+
+    def advance(self, state: PoolState, actions: Array) -> tuple[PoolState, Transitions, Report]:
+        space, legal = self.action_space, actions
+        with jax.enable_x64(True):
+            if isinstance(space, gym.spaces.Box):
+                legal = (space.high + space.low) / 2 + (space.high - space.low) / 2 * actions.reshape(-1, *space.shape)
+                legal = legal.clip(space.low, space.high).astype(space.dtype)
+            else:
+                legal = (actions + space.start).astype(np.int32)
+            handle, (batch, rewards, terminated, truncated, info) = self.pool_step(state.handle, legal)
+            observations, rewards = flatten(self.observation_space, batch), rewards.astype(np.float32)
+            selected = {key: info[key].astype(np.float32) for key in self.args.log_info if key in info}
+        transitions = Transitions(state.observations, actions, rewards, observations, terminated, truncated)
+        ended = terminated | truncated
+        return PoolState(handle, observations, ended), transitions, Report(~state.ended, rewards, ended, selected)
+
+    def episodes(self, report: Report) -> dict[int, dict[str, float]]:
+        require(all_finite(report.scores), "The env gave a reward that is not finite.")
+        episodes, limit = tally_rollout(self.tally, report), env_options(self.args).get("max_episode_steps", math.inf)
+        longest = max([self.tally.lengths.max(), *(scalars["charts/episodic_length"] for scalars in episodes.values())])
+        require(longest <= limit, f"EnvPool ignores max_episode_steps in {self.args.env_id}. Use ppo_jax.py.")
+        return episodes
+
+    def step(self, actions: np.ndarray) -> tuple[Report, dict[int, dict[str, float]]]:
+        """A step of a single env, called from Python. Evaluation plays through this."""
+        self.state, _, report = self.advance_alone(self.state, actions)
+        report = jax.tree.map(lambda array: np.asarray(array)[None], report)
+        episodes = self.episodes(report._replace(over=report.over | (self.tally.lengths + 1 >= self.max_steps)))
+        if episodes:
+            self.reset()
+        return report, episodes
+
+
+# ---- Agent ----
+
+# Weights, targets and optimiser states by name. Whatever is in an agent's `learner` is saved.
+Learner = dict[str, Any]
+
+
+def set_up_jax(args: Args) -> Array:
+    """Returns the key for the first weights. All later noise comes from NumPy, as in the torch twin."""
+    # On a CPU, handing each small call to another thread costs more than the call.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    return jax.random.key(derive_seeds(args.seed, "weights")[0])
+
+
+@functools.partial(jax.jit, static_argnames="layout")
+def unpack(packed: Array, layout: tuple[Any, ...]) -> list[Array]:
+    ends = np.cumsum([math.prod(shape) * dtype.itemsize for shape, dtype in layout])
+    return [part.view(dtype).reshape(shape) for part, (shape, dtype) in zip(jnp.split(packed, ends), layout)]
+
+
+def to_device(values: Sequence[Any]) -> list[Array]:
+    """All the arrays and numbers in one transfer."""
+    if jax.default_backend() == "cpu":
+        return list(values)
+    arrays = [np.asarray(value, jnp.result_type(value)) for value in values]
+    packed = np.concatenate([array.ravel().view(np.uint8) for array in arrays])
+    return unpack(jax.device_put(packed), tuple((array.shape, array.dtype) for array in arrays))
+
+
+def export_learner(agent: Agent) -> dict[str, Any]:
+    return flax.serialization.to_state_dict(jax.device_get(agent.learner))
+
+
+def import_learner(agent: Agent, saved: dict[str, Any]) -> None:
+    arrays = flax.serialization.from_state_dict(agent.learner, saved)
+    # The reshape fails if the checkpoint is of a network with other sizes.
+    agent.learner = jax.tree.map(lambda new, old: jax.device_put(new.reshape(old.shape)), arrays, agent.learner)
+
+
+class Samples(NamedTuple):
+    """A rollout as the loss sees it. Each field is (steps * envs, ...)."""
+
+    observations: Array
+    actions: Array
+    log_probabilities: Array
+    values: Array
+    advantages: Array
+    returns: Array
+    real: Array  # False for a step that EnvPool spent on a reset. It counts for nothing.
+
+
+class Agent:
+    def __init__(self, args: Args, spaces: Spaces) -> None:
+        self.args, self.discrete, self.updates = args, spaces.action_kind == "discrete", 0
+        self.generator = np.random.default_rng(derive_seeds(args.seed, "agent"))
+        self.sums = jnp.zeros(args.num_envs)  # The discounted return of each env's episode so far, for --norm-reward.
+        self.network = ActorCritic(args.hidden_sizes, spaces)
+        weights = jax.jit(self.network.init)(set_up_jax(args), np.zeros(spaces.observation_size, np.float32))
+        self.learner: Learner = {"network": weights, "optimizer": jax.jit(self.optimizer(0).init)(weights)}
+        for name, size in ("inputs", spaces.observation_size), ("returns", 1):
+            self.learner[name] = {"count": jnp.zeros(()), "mean": jnp.zeros(size), "variance": jnp.ones(size)}
+
+    def optimizer(self, learning_rate: float) -> optax.GradientTransformation:
+        return optax.chain(optax.clip_by_global_norm(self.args.max_grad_norm), optax.adam(learning_rate, eps=1e-5))
+
+    def normalize(self, learner: Learner, raw: Array) -> Array:
+        return scaled(raw - learner["inputs"]["mean"], learner["inputs"]["variance"]) if self.args.norm_obs else raw
+
+    @functools.partial(jax.jit, static_argnames="self")
+    def choose(self, learner: Learner, observations: Array, noise: Array) -> Array:
+        """The argmax of logits plus Gumbel noise is a draw from their softmax. A noise of 0 is greedy."""
+        outputs, log_std = self.network.bind(learner["network"]).policy(self.normalize(learner, observations))
+        return (outputs + noise).argmax(-1) if self.discrete else outputs + jnp.exp(log_std) * noise
+
+    def act(self, observations: np.ndarray) -> np.ndarray:
+        return np.asarray(self.choose(self.learner, observations, 0.0))
+
+    def collect(self, envs: Envs, learner: Learner, state: PoolState, noise: Array) -> tuple[PoolState, Any]:
+        state, transitions, report = envs.advance(state, self.choose(learner, state.observations, noise))
+        return state, (transitions, report)
+
+    def rescale(
+        self, learner: Learner, sums: Array, raw: Transitions, real: Array
+    ) -> tuple[Learner, Array, Transitions]:
+        """Scale a rollout's observations just as the policy saw them, and only then count them in."""
+        rewards, returns = raw.rewards, learner["returns"]
+        if self.args.norm_reward:
+            sums, history = discounted_sums(sums, rewards, raw.terminated | raw.truncated, self.args.gamma)
+            returns = merge_moments(returns, history.reshape(-1, 1), real)
+            rewards = scaled(rewards, returns["variance"])
+        observations, following = (
+            self.normalize(learner, field) for field in (raw.observations, raw.next_observations)
+        )
+        inputs = merge_moments(learner["inputs"], jax.lax.collapse(raw.observations, 0, 2), real)
+        rollout = raw._replace(observations=observations, rewards=rewards, next_observations=following)
+        return learner | {"inputs": inputs, "returns": returns}, sums, rollout
+
+    def scores(self, network: ActorCritic, observations: Array, actions: Array) -> tuple[Array, Array]:
+        outputs, log_std = network.policy(observations)
+        if self.discrete:
+            return categorical_scores(outputs, actions)
+        return gaussian_scores(outputs, jnp.broadcast_to(log_std, outputs.shape), actions)
+
+    def prepare(self, weights: Any, rollout: Transitions, real: Array) -> Samples:
+        """Scoring a whole rollout in one pass leaves only the actor to run while it is collected."""
+        args, network = self.args, self.network.bind(weights)
+        values, next_values = map(network.value, (rollout.observations, rollout.next_observations))
+        advantages = generalized_advantages(
+            rollout.rewards, values, next_values, rollout.terminated, rollout.truncated, args.gamma, args.gae_lambda
+        )
+        observations, actions, values, advantages = (
+            jax.lax.collapse(array, 0, 2) for array in (rollout.observations, rollout.actions, values, advantages)
+        )
+        log_probabilities, _ = self.scores(network, observations, actions)
+        return Samples(observations, actions, log_probabilities, values, advantages, values + advantages, real)
+
+    def loss(self, weights: Any, batch: Samples) -> tuple[Array, dict[str, Array]]:
+        args, network, advantages = self.args, self.network.bind(weights), batch.advantages
+        if args.norm_adv:
+            deviation = jnp.sqrt(masked_variance(advantages, batch.real))
+            advantages = (advantages - masked_mean(advantages, batch.real)) / (deviation + 1e-8)
+        log_probabilities, entropies = self.scores(network, batch.observations, batch.actions)
+        log_ratios = log_probabilities - batch.log_probabilities
+        ratios, values = jnp.exp(log_ratios), network.value(batch.observations)
+        value_clip = args.clip_coef if args.clip_vloss else None
+        policy_loss = clipped_policy_loss(ratios, advantages, args.clip_coef)
+        value_loss = clipped_value_loss(values, batch.values, batch.returns, value_clip)
+        loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropies
+        return masked_mean(loss, batch.real), {  # Each entry is (batch,), and its masked mean is logged.
+            "losses/loss": loss,
+            "losses/policy_loss": policy_loss,
+            "losses/value_loss": value_loss,
+            "losses/entropy": entropies,
+            "losses/old_approx_kl": -log_ratios,
+            "losses/approx_kl": ratios - 1 - log_ratios,
+            "losses/clipfrac": abs(ratios - 1) > args.clip_coef,
+        }
+
+    def descend(self, learning_rate: float, learner: Learner, batch: Samples) -> tuple[Learner, dict[str, Array]]:
+        gradients, metrics = jax.grad(self.loss, has_aux=True)(learner["network"], batch)
+        changes, moments = self.optimizer(learning_rate).update(gradients, learner["optimizer"])
+        return learner | {"network": optax.apply_updates(learner["network"], changes), "optimizer": moments}, metrics
+
+    def epoch(
+        self, learner: Learner, samples: Samples, order: Array, learning_rate: Array
+    ) -> tuple[Learner, dict[str, Array]]:
+        minibatches = deal_minibatches(order, samples.real, self.args.num_minibatches)
+        batches = Samples(*(field[minibatches] for field in samples))
+        learner, history = jax.lax.scan(functools.partial(self.descend, learning_rate), learner, batches)
+        return learner, {tag: masked_mean(values, batches.real) for tag, values in history.items()}
+
+    def epochs(
+        self, learner: Learner, samples: Samples, orders: Array, learning_rate: Array
+    ) -> tuple[Learner, dict[str, Array], Array]:
+        """An epoch for each row of `orders`. Those after the KL passes --target-kl are thrown away, and not counted."""
+        limit = math.inf if self.args.target_kl is None else self.args.target_kl
+
+        def one_more(carry: tuple[Learner, Array], order: Array) -> Any:
+            learner, going = carry
+            trained, metrics = self.epoch(learner, samples, order, learning_rate)
+            learner = jax.tree.map(functools.partial(jnp.where, going), trained, learner)
+            return (learner, going & ~(metrics["losses/approx_kl"] > limit)), (metrics, going)
+
+        (learner, _), (history, counted) = jax.lax.scan(one_more, (learner, jnp.array(True)), orders)
+        metrics = {tag: masked_mean(values, counted) for tag, values in history.items()}
+        errors, returns = (masked_variance(field, samples.real) for field in (samples.advantages, samples.returns))
+        return learner, metrics | {"losses/explained_variance": 1 - errors / (returns + 1e-8)}, counted.sum()
+
+    @functools.partial(jax.jit, static_argnames=("self", "envs"), donate_argnames="learner")
+    def iterate(
+        self, envs: Envs, learner: Learner, state: PoolState, sums: Array, noise: Array, orders: Array, rate: Array
+    ) -> tuple[Learner, PoolState, Array, Any]:
+        state, (rollout, report) = jax.lax.scan(functools.partial(self.collect, envs, learner), state, noise)
+        learner, sums, rollout = self.rescale(learner, sums, rollout, report.real.flatten())
+        samples = self.prepare(learner["network"], rollout, report.real.flatten())
+        learner, metrics, epoch_count = self.epochs(learner, samples, orders, rate)
+        return learner, state, sums, (metrics, epoch_count, report)
+
+    def update(self, envs: Envs, learning_rate: float) -> tuple[dict[str, Any], Report]:
+        """Collect a rollout and learn from it: one transfer to the device, one program, and one wait."""
+        args, shape = self.args, (self.args.num_steps, self.args.num_envs, envs.spaces.action_size)
+        noise = self.generator.gumbel(size=shape) if self.discrete else self.generator.standard_normal(shape)
+        orders = np.array(
+            [self.generator.permutation(args.num_steps * args.num_envs) for _ in range(args.update_epochs)]
+        )
+        inputs = to_device([noise, orders, learning_rate])
+        self.learner, envs.state, self.sums, outputs = self.iterate(envs, self.learner, envs.state, self.sums, *inputs)
+        metrics, epoch_count, report = jax.device_get(outputs)
+        self.updates += int(epoch_count) * args.num_minibatches
+        return metrics, report
+
+    def state(self) -> dict[str, Any]:
+        generator = self.generator.bit_generator.state
+        return {"learner": export_learner(self), "updates": self.updates, "generator": generator}
+
+    def load(self, state: dict[str, Any]) -> None:
+        import_learner(self, state["learner"])
+        self.updates, self.generator.bit_generator.state = state["updates"], state["generator"]
+
+
+# ---- Training ----
+
+
+def train(args: Args) -> dict[str, Any]:
+    """Train, or go on with the run in `args.run_dir`. Returns result.json's entries and `run_dir`."""
+    with Run(args) as run:
+        if run.finished:
+            return run.result()
+        global_step = run.first_step
+        envs = run.enter_context(Envs(args, args.num_envs, f"training from {global_step}"))
+        agent = Agent(args, envs.spaces)
+        logger = run.start(agent)
+
+        while global_step < args.total_timesteps:
+            learning_rate = args.learning_rate * (1 - global_step / args.total_timesteps if args.anneal_lr else 1)
+            metrics, report = agent.update(envs, learning_rate)
+            previous_step, global_step = global_step, global_step + int(report.real.sum())
+            for index, episode in envs.episodes(report).items():
+                logger.log_episode(episode, previous_step + index)
+            logger.log_metrics(metrics | {"charts/learning_rate": learning_rate}, global_step)
+
+            if times_due(args.eval_frequency, previous_step, global_step):
+                run.evaluate(global_step)
+            if times_due(args.checkpoint_frequency, previous_step, global_step):
+                run.save(global_step)
+
+        return run.finish(global_step)
+
+
+# ---- Plumbing: the algorithm ends here. What follows is NumPy only, and shared with the other scripts ----
+
+
+class RunError(Exception):
+    """A fault whose message says it all, so the command line shows it without a traceback."""
+
+
+def require(condition: Any, message: str) -> None:
+    if not condition:
+        raise RunError(message)
+
+
+def all_finite(array: np.ndarray) -> bool:
+    return np.count_nonzero(np.isfinite(array)) == array.size  # On a step's few numbers, `.all()` is twice as slow.
+
+
+@contextlib.contextmanager
+def explaining(message: str, *kinds: type[Exception]) -> Iterator[None]:
+    try:
+        yield
+    except kinds as error:
+        raise RunError(f"{message} ({type(error).__name__}: {error!s:.400})") from error
+
+
+def check_flags(args: Args, positive: str, fractions: str, signed: str = "") -> None:
+    """Numbers must be finite, and 0 or more unless they are named under another rule."""
+    positives = [*positive.split(), "total_timesteps", "num_envs", "eval_max_steps", "torch_threads"]
+    for name, value in vars(args).items():
+        for number in value if isinstance(value, tuple | list) else [value]:
+            if isinstance(number, int | float):
+                fault = f"--{name.replace('_', '-')} is {number}, but must be"
+                require(math.isfinite(number), f"{fault} finite.")
+                require(number > 0 or name not in positives, f"{fault} above 0.")
+                require(number >= 0 or name in signed.split(), f"{fault} 0 or more.")
+                require(number <= 1 or name not in fractions.split(), f"{fault} 1 or less.")
+    with explaining("""--env-kwargs must be a JSON object, like '{"key": 1}'.""", ValueError, AttributeError):
+        limit = json.loads(args.env_kwargs).get("max_episode_steps", 1)
+    require(type(limit) is int and limit > 0, f"max_episode_steps is {limit!r}, but must be a whole number above 0.")
+    require(args.eval_episodes or not args.capture_video, "--capture-video films an evaluation: raise --eval-episodes.")
+    require(args.env_id.count(":") < 2, f"--env-id is {args.env_id}, but must look like Env-v0 or module:Env-v0.")
+
+
+def derive_seeds(seed: int, stream: str, count: int = 1) -> list[int]:
+    """Independent seeds for each named stream. They have 31 bits, which is all that EnvPool takes."""
+    return (np.random.SeedSequence(seed, spawn_key=tuple(stream.encode())).generate_state(count) >> 1).tolist()
+
+
+def times_due(frequency: int, previous_step: int, global_step: int) -> int:
+    """The multiples of `frequency` crossed, so that work per transition doesn't depend on --num-envs."""
+    return max(0, global_step // frequency - previous_step // frequency) if frequency else 0
+
+
+class Spaces(NamedTuple):
+    observation_size: int
+    action_size: int  # Choices of a discrete action, or dimensions of a continuous one.
+    action_kind: str  # discrete, bounded or unbounded
+
+
+class Transitions(NamedTuple):
+    observations: Any
+    actions: Any  # As the agent gave them: neither clipped nor rescaled.
+    rewards: Any
+    next_observations: Any  # At an episode's end, its final observation and never the next one's first.
+    terminated: Any
+    truncated: Any
+
+
+def env_options(args: Args) -> dict[str, Any]:
+    return json.loads(args.env_kwargs) | ({"render_mode": "rgb_array"} if args.capture_video else {})
+
+
+def atari_hint(env_id: str) -> str:
+    hint = " For an Atari game, use ppo_atari.py, dqn_atari.py, c51_atari.py or one of their JAX twins."
+    return hint if re.search("^ALE/|NoFrameskip|-v5$", env_id) else ""
+
+
+def make_pool(env_id: str, seeds: list[int], options: dict[str, Any], atari: bool = False) -> Any:
+    with explaining("EnvPool needs pip install envpool, libegl1 and libopengl0.", ImportError, OSError):
+        if sys.platform == "linux":  # Unless this comes first, EnvPool 1.2.5 aborts when MuJoCo renders.
+            ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
+        import envpool
+    if sys.platform == "linux":  # EnvPool counts the machine's cores, not the job's, and a waiting thread spins.
+        options = {"num_threads": min(len(seeds), len(os.sched_getaffinity(0)))} | options
+    warnings.filterwarnings("ignore", ".*Box (low|high)'s precision lowered")  # EnvPool's spaces set this off.
+    family, *_ = envpool.registration.registry.specs.get(env_id, [None])
+    require(family, f"EnvPool has no {env_id}. Check --env-id.{'' if atari else atari_hint(env_id)}")
+    cure = atari_hint(env_id) if not atari else " It is no Atari game: use the script without _atari in its name."
+    require(atari == (family == "envpool.atari"), f"This script can't play {env_id}.{cure}")
+    with explaining(f"Can't make {env_id}: check --env-kwargs.", TypeError, ValueError, RuntimeError):
+        return envpool.make_gymnasium(env_id, num_envs=len(seeds), seed=seeds, **options)
+
+
+class Tally:
+    """The raw return, the length and the --log-info values of each env's episode so far."""
+
+    def __init__(self, count: int, keys: Sequence[str]) -> None:
+        self.returns, self.lengths, self.keys = np.zeros(count), np.zeros(count, int), keys
+        self.values: dict[tuple[int, str], list[float]] = collections.defaultdict(list)
+
+    def add(self, rewards: np.ndarray, info: dict[str, Any]) -> None:
+        self.returns += rewards
+        self.lengths += 1
+        for key in self.keys:
+            with explaining(f"--log-info {key} must be a number or a boolean.", TypeError, ValueError):
+                for index, value in enumerate(info.get(key, [])):
+                    self.values[index, key] += [] if value is None else [float(value)]
+
+    def close(self, index: int) -> dict[str, float]:
+        scalars = {
+            "charts/episodic_return": self.returns.item(index),
+            "charts/episodic_length": self.lengths.item(index),
+        }
+        self.returns[index] = self.lengths[index] = 0
+        for key in self.keys:
+            if values := self.values.pop((index, key), None):
+                scalars |= {f"info/{key}": fmean(values), f"info_last/{key}": values[-1]}
+            else:
+                warnings.warn(f"--log-info {key}: an episode ended without this key in any step.", stacklevel=1)
+        return scalars
+
+
+class Report(NamedTuple):
+    """What the host needs to count a compiled rollout's steps and log its episodes. Arrays are (steps, envs)."""
+
+    real: Any  # False for a step that EnvPool spent on a reset.
+    scores: Any  # Raw rewards.
+    over: Any  # The step ended an episode.
+    info: dict[str, Any]  # The --log-info values.
+
+
+def tally_rollout(tally: Tally, report: Report) -> dict[int, dict[str, float]]:
+    """The scalars of each finished episode, by the index of its last transition among the rollout's real ones."""
+    indices, episodes = report.real.cumsum().reshape(report.real.shape) - 1, {}
+    for env, real in enumerate(report.real.T):
+        steps = real.nonzero()[0]
+        for span in np.split(steps, report.over[steps, env].nonzero()[0] + 1):
+            tally.returns[env] += report.scores[span, env].sum(dtype=np.float64)
+            tally.lengths[env] += len(span)
+            for key, values in report.info.items():
+                require(values.ndim == 2, f"--log-info {key} must be a number or a boolean.")
+                tally.values[env, key] += values[span, env].astype(float).tolist()
+            if len(span) and report.over[span[-1], env]:
+                episodes[indices.item(span[-1], env)] = tally.close(env)
+    return dict(sorted(episodes.items()))
+
+
+def evaluate(args: Args, agent: Agent, videos: Path | None = None) -> list[float]:
+    """The returns of whole episodes, played one after another so that short ones aren't favoured."""
+    player, returns = copy.copy(agent), []
+    player.generator = np.random.default_rng(derive_seeds(args.seed, "player"))  # Spares the training stream.
+    with Envs(args, 1, "evaluation", args.eval_max_steps) as envs:
+        for _ in range(args.eval_episodes):
+            episodes: dict[int, dict[str, float]] = {}
+            if videos:
+                videos.mkdir(exist_ok=True)
+                path, rate = videos / f"{time.time_ns()}.mp4", envs.vector.metadata.get("render_fps", 30)
+                video = envs.enter_context(imageio.get_writer(path, fps=rate, macro_block_size=2))
+            while not episodes:
+                if videos:
+                    video.append_data(envs.vector.render()[0])
+                _, episodes = envs.step(player.act(envs.observations))
+            if videos:
+                video.close()
+            returns.append(episodes[0]["charts/episodic_return"])
+    return returns
+
+
+class Logger(contextlib.ExitStack):
+    """TensorBoard, W&B and the progress bar."""
+
+    def __init__(self, args: Args, folder: Path, run_id: str, first_step: int, returns: list[float]) -> None:
+        super().__init__()
+        self.returns = collections.deque(returns, maxlen=100)
+        self.wandb: Any = None
+        self.sps: float | None = None
+        self.clock_step, self.clock_time = 0, 0.0
+        if args.track:
+            import wandb
+
+            place = args.wandb_entity, args.wandb_project_name, folder, run_id, folder.name
+            self.wandb = self.enter_context(wandb.init(*place, config=vars(args), resume="allow"))
+            self.wandb.define_metric("*", step_metric="global_step")
+        self.file = self.enter_context((folder / f"events.out.tfevents.{time.time_ns()}").open("wb"))
+        self.write(file_version="brain.Event:2")
+        # An indented block is shown as it is, whatever Markdown a user's text holds.
+        flags = json.dumps(vars(args), indent=4, default=os.fspath).strip("{}")
+        self.write(step=first_step, summary=text_pb("hyperparameters", flags))
+        pace: Any = {"mininterval": 0.2 if sys.stderr.isatty() else 30, "miniters": 0}
+        self.bar = self.enter_context(tqdm(total=args.total_timesteps, initial=first_step, unit="step", **pace))
+
+    def write(self, **fields: Any) -> None:
+        RecordWriter(self.file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+
+    def log(self, scalars: dict[str, float], step: int) -> None:
+        self.write(step=step, summary={"value": [{"tag": tag, "simple_value": scalars[tag]} for tag in scalars]})
+        if self.wandb:
+            self.wandb.log(scalars | {"global_step": step})
+
+    def log_episode(self, scalars: dict[str, float], step: int) -> None:
+        self.returns.append(scalars["charts/episodic_return"])
+        self.log(scalars, step)
+
+    def log_metrics(self, metrics: dict[str, Any], step: int) -> None:
+        scalars = {tag: float(value) for tag, value in metrics.items()}
+        for tag, value in scalars.items():
+            require(math.isfinite(value), f"{tag} is not finite at step {step}. Try a lower learning rate.")
+        if self.clock_step:
+            self.sps = scalars["charts/SPS"] = (step - self.clock_step) / (time.perf_counter() - self.clock_time)
+        elif any(tag.startswith("losses/") for tag in scalars):  # Start-up and compilation are over.
+            self.clock_step, self.clock_time = step, time.perf_counter()
+        if self.returns:
+            scalars["charts/avg_episodic_return"] = fmean(self.returns)
+            self.bar.set_postfix_str(f"return={fmean(self.returns):.1f}", refresh=False)
+        self.log(scalars, step)
+        self.file.flush()
+        self.bar.update(min(step, self.bar.total or step) - self.bar.n)
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """Write beside `path`, then rename: a kill at any moment leaves the old file or the new one."""
+    with path.with_suffix(".partial").open("wb") as file:
+        yield file
+        file.flush()
+        os.fsync(file.fileno())
+    path.with_suffix(".partial").replace(path)
+
+
+def save_checkpoint(folder: Path, states: dict[str, Any]) -> None:
+    """Each state is stored as JSON, in which an array is the name of an entry of its own."""
+    entries: dict[str, Any] = {"format": 1}
+
+    def store(array: Any) -> dict[str, str]:
+        entries[key := f"array_{len(entries)}"] = array = np.asarray(array)
+        if array.dtype.kind == "f":  # Checking Atari's frames would take as much memory again as they do.
+            require(all_finite(array), "A weight is not finite. Try a lower learning rate.")
+        return {"$array": key}
+
+    texts = {name: json.dumps(state, default=store) for name, state in states.items()}
+    with replacing(folder / "checkpoint.npz") as file:
+        np.savez(file, allow_pickle=False, **entries, **texts)
+
+
+def load_checkpoint(folder: Path, **parts: Any) -> dict[str, Any]:
+    """Load each part's state into it, and return the run's progress."""
+    path = folder / "checkpoint.npz"
+    require(path.exists(), f"{folder} has no checkpoint. Train in a new --run-dir, with --save-model.")
+    fault = f"{path} is damaged or another script's. Restore a backup, or start afresh in a new --run-dir."
+    with explaining(fault, Exception), path.open("rb") as stream, np.load(stream) as file:
+        require(file["format"] == 1, f"format {file['format']} needs a newer script")
+        decoder = json.JSONDecoder(object_hook=lambda node: file[node["$array"]] if "$array" in node else node)
+        for name, part in parts.items():
+            part.load(decoder.decode(file[name].item()))
+        return decoder.decode(file["progress"].item())
+
+
+def read_config(folder: Path) -> tuple[Args, str]:
+    """A run's flags and its id. A flag that is newer than the run takes its default."""
+    with explaining(f"{folder} holds no run of this script. Check the path and the script.", Exception):
+        config = json.loads((folder / "config.json").read_bytes())
+        flags: Any = {name: tuple(value) if type(value) is list else value for name, value in config["args"].items()}
+        return Args(**flags), config["id"]
+
+
+class Run(contextlib.ExitStack):
+    """A run's folder. Nothing is written before `start`, so a refused run leaves nothing behind."""
+
+    # What may change when a run goes on: the budget, and the flags for device, logging and evaluation.
+    FREE_FLAGS = (
+        "total_timesteps|run_dir|cuda|compile|torch_.+|log_info|log_frequency|track|wandb_.+|checkpoint_frequency"
+        "|eval_e|eval_episodes|eval_frequency|eval_max_steps|capture_video"
+    )
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns() // 1000}")
+        self.args, self.folder, self.id = args, Path(args.run_dir or f"runs/{name}"), uuid.uuid4().hex
+        self.found = {path.name.split(".out.")[0] for path in self.folder.glob("*")}
+        if self.found & {"config.json", "events", "checkpoint.npz", "result.json"}:
+            saved, self.id = read_config(self.folder)
+            for flag, value in vars(saved).items():
+                fault = f"{self.folder} has --{flag.replace('_', '-')} {value}. Keep that, or use a new --run-dir."
+                require(re.fullmatch(self.FREE_FLAGS, flag) or np.array_equal(value, getattr(args, flag)), fault)
+        self.finished = "result.json" in self.found and self.result()["global_step"] >= args.total_timesteps
+        self.progress: dict[str, Any] = {"global_step": 0, "returns": [], "event_sizes": {}}
+        if self.found & {"checkpoint.npz", "result.json"} and not self.finished:
+            self.progress = load_checkpoint(self.folder)
+        self.first_step: int = self.progress["global_step"]
+
+    def start(self, agent: Agent, **parts: Any) -> Logger:
+        """Restore the agent and any other parts that have `state` and `load`, and open the logs."""
+        args, self.agent, self.parts = self.args, agent, {"agent": agent, **parts}
+        require(not args.track or importlib.util.find_spec("wandb"), "--track needs: pip install wandb")
+        if self.first_step:
+            load_checkpoint(self.folder, **self.parts)
+        with explaining(f"Can't write to {self.folder}, or another run is using it.", OSError):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self.enter_context(filelock.FileLock(self.folder / ".lock", blocking=False))
+        for path in self.folder.glob("events.out.*") if "result.json" not in self.found else []:
+            # The steps after the checkpoint will be taken and logged again.
+            os.truncate(path, size) if (size := self.progress["event_sizes"].get(path.name)) else path.unlink()
+        libraries = {"numpy", "gymnasium", "torch", "jax", "flax", "optax", "envpool", "mujoco"} & {*sys.modules}
+        versions = {name: importlib.metadata.version(name) for name in libraries} | {"python": sys.version.split()[0]}
+        script_hash = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
+        setting = {"args": vars(args), "env_options": env_options(args), "versions": versions}
+        self.write_json("config.json", **setting, script_hash=script_hash, id=self.id)
+        self.logger = self.enter_context(Logger(args, self.folder, self.id, self.first_step, self.progress["returns"]))
+        if "result.json" in self.found:  # A larger budget. Saving keeps the last evaluation's point on its curve.
+            self.save(self.first_step)
+            (self.folder / "result.json").unlink()
+        return self.logger
+
+    def write_json(self, name: str, **content: Any) -> None:
+        with replacing(self.folder / name) as file:
+            file.write(json.dumps(content, indent=2, default=os.fspath).encode())
+
+    def save(self, global_step: int) -> None:
+        self.logger.file.flush()
+        if self.args.save_model:
+            sizes = {path.name: path.stat().st_size for path in self.folder.glob("events.out.*")}
+            progress = {"global_step": global_step, "returns": list(self.logger.returns), "event_sizes": sizes}
+            states = {name: part.state() for name, part in self.parts.items()}
+            save_checkpoint(self.folder, states | {"progress": progress})
+
+    def evaluate(self, global_step: int, last: bool = False) -> list[float]:
+        if not self.args.eval_episodes or (global_step >= self.args.total_timesteps and not last):
+            return []
+        started = time.perf_counter()
+        returns = evaluate(self.args, self.agent, self.folder / "videos" if last and self.args.capture_video else None)
+        self.logger.log({"eval/episodic_return": fmean(returns)}, global_step)
+        self.logger.clock_time += time.perf_counter() - started  # charts/SPS is the speed of training alone.
+        return returns
+
+    def finish(self, global_step: int) -> dict[str, Any]:
+        self.save(global_step)
+        result = {"global_step": global_step, "updates": self.agent.updates, "sps": self.logger.sps}
+        train_return = fmean(self.logger.returns) if self.logger.returns else None
+        eval_returns = self.evaluate(global_step, last=True)
+        self.logger.close()
+        self.write_json("result.json", **result, train_return=train_return, eval_returns=eval_returns)
+        return self.result()
+
+    def result(self) -> dict[str, Any]:
+        with explaining(f"{self.folder / 'result.json'} is damaged. Delete it to have it written again.", ValueError):
+            return json.loads((self.folder / "result.json").read_bytes()) | {"run_dir": str(self.folder)}
+
+
+def load_agent(folder: str | Path, args: Args | None = None) -> Agent:
+    """The agent that a run saved. `agent.act(observations)` plays it."""
+    args = args or read_config(Path(folder))[0]
+    with Envs(args, 1, "evaluation") as envs:
+        agent = Agent(args, envs.spaces)
+    load_checkpoint(Path(folder), agent=agent)
+    return agent
+
+
+@dataclasses.dataclass(frozen=True)
+class Command:
+    training: tyro.conf.OmitArgPrefixes[Args]
+    resume: Path | None = None  # Go on with the run in this folder, with its saved flags filled in
+    evaluate: Path | None = None  # Play the agent saved in this folder, and train nothing
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    try:
+        command = tyro.cli(Command, args=argv, description=__doc__)
+        places = [place for place in (command.resume, command.evaluate, command.training.run_dir) if place]
+        require(len(places) < 2, "Give only one of --run-dir, --resume and --evaluate.")
+        args = command.training
+        if folder := command.resume or command.evaluate:
+            saved = dataclasses.replace(read_config(folder)[0], run_dir=str(folder))
+            if command.evaluate:
+                saved = dataclasses.replace(saved, capture_video=False, eval_episodes=saved.eval_episodes or 10)
+            args = tyro.cli(Command, args=argv, default=Command(saved)).training
+        if folder := command.evaluate:
+            returns = evaluate(args, load_agent(folder, args), folder / "videos" if args.capture_video else None)
+        else:
+            result = train(args)
+            returns, folder = result["eval_returns"], result["run_dir"]
+    except RunError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("Interrupted. --resume with the run's folder goes on from its last checkpoint.")
+    print(f"eval_return={fmean(returns) if returns else math.nan} run_dir={folder}")
+
+
+if __name__ == "__main__":
+    main()

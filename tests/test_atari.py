@@ -1,0 +1,179 @@
+"""What the Atari scripts see, store and report."""
+
+import collections
+import json
+import tracemalloc
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import PPO, Script, curves, for_scripts, heights, spy
+from numpy.testing import assert_allclose, assert_array_equal
+
+DQN = Script("dqn_atari")
+
+
+def watch_the_console(script, monkeypatch):
+    """For each pool that gets made, Space Invaders' finished games as (score, lives lost, timed out).
+
+    The score is read off the console's memory, where it is two bytes of binary-coded decimal.
+    """
+    pools, original = [], script.make_pool
+
+    def make_pool(*arguments, **keywords):
+        pool, games, lives = original(*arguments, **keywords), [], collections.defaultdict(set)
+        pools.append(games)
+        step = pool.step
+
+        def watched(*inputs):
+            *_, info = outcome = step(*inputs)
+            for env, memory, left, elapsed in zip(*(info[key] for key in ("env_id", "ram", "lives", "elapsed_step"))):
+                lives[env].add(left)
+                if left == 0 or elapsed == pool.config["max_episode_steps"]:
+                    games.append((int(f"{memory[0x66]:x}{memory[0x68]:02x}"), len(lives.pop(env)) - 1, left > 0))
+            return outcome
+
+        pool.step = watched
+        return pool
+
+    monkeypatch.setattr(script.module, "make_pool", make_pool)
+    return pools
+
+
+@pytest.mark.smoke
+def test_logs_and_evaluations_give_whole_raw_games_while_the_agent_gets_clipped_lives(monkeypatch, capsys):
+    script = Script("dqn_atari_jax")
+    pools, steps = watch_the_console(script, monkeypatch), spy(monkeypatch, script.ReplayBuffer, "add")
+    flags = {"total_timesteps": 3000, "num_envs": 2, "learning_starts": 9999, "end_e": 1, "eval_e": 1}
+    limit = {"max_episode_steps": 480}
+    result = script.run(env_id="SpaceInvaders-v5", env_kwargs=limit, eval_episodes=2, run_dir="run", **flags)
+    script.main(["--evaluate", "run"])
+
+    training, evaluation, _, again = (np.array(games) for games in pools)
+    assert set(training[:, 2]) == {False, True} and training[:, 1].max() == 3
+    assert_array_equal(heights(curves("run")["charts/episodic_return"]), training[:, 0])
+    assert heights(curves("run")["charts/episodic_length"]).max() == 480
+    assert result["eval_returns"] == list(evaluation[:, 0]) == list(again[:, 0])
+    assert capsys.readouterr().out == f"eval_return={evaluation[:, 0].mean()} run_dir=run\n"
+
+    stored = script.Transitions(*map(np.array, zip(*(transitions for (_, transitions), _ in steps))))
+    assert set(stored.rewards.flat) == {0, 1} and stored.rewards.sum() < training[:, 0].sum() / 4
+    assert stored.observations.dtype == np.uint8
+    assert stored.truncated.sum() == training[:, 2].sum()
+    assert 0 <= stored.terminated.sum() - training[:, 1].sum() <= 4  # Two games are still going on.
+
+
+def test_a_timed_out_game_doesnt_leak_into_the_next():
+    result = DQN.run(env_kwargs={"max_episode_steps": 30}, total_timesteps=300, num_envs=2, learning_starts=999)
+    lengths = curves(result["run_dir"])["charts/episodic_length"]
+    assert lengths == [(60 * game + 58 + env, 30) for game in range(5) for env in range(2)]
+
+
+def test_each_form_of_id_has_its_own_sticky_actions_which_the_run_records(monkeypatch):
+    pools = spy(monkeypatch, DQN.module, "make_pool")
+    for env_id, sticky in {"Breakout-v5": 0, "BreakoutNoFrameskip-v4": 0, "ALE/Breakout-v5": 0.25}.items():
+        folder = Path(DQN.run(env_id=env_id, total_timesteps=1, num_envs=1, env_kwargs={})["run_dir"])
+        config = pools[-1][1].config
+        assert (config["task"], config["repeat_action_probability"]) == ("breakout", sticky)
+        assert json.loads((folder / "config.json").read_text())["env_options"]["repeat_action_probability"] == sticky
+        assert folder.parent == Path("runs")
+
+
+def test_the_default_preprocessing_is_the_standard_one():
+    DQN.args()  # Skips without EnvPool's libraries.
+    with DQN.Envs(DQN.Args(), 1, "test") as envs:
+        standard = {"noop_max": 30, "frame_skip": 4, "use_fire_reset": True, "max_episode_steps": 27_000}
+        assert standard.items() < envs.vector.config.items()
+        assert envs.spaces == ((4, 84, 84), 4)
+
+
+@pytest.mark.parametrize(
+    ("script", "flags", "cure"),
+    [
+        (PPO, {"env_id": "Breakout-v5"}, "ppo_atari.py, dqn_atari.py, c51_atari.py"),
+        (PPO, {"env_id": "BreakoutNoFrameskip-v4"}, "ppo_atari.py"),
+        (PPO, {"env_id": "ALE/Breakout-v5"}, "ppo_atari.py"),
+        (PPO, {"env_id": "Breakout-v5", "env_backend": "envpool"}, "ppo_atari.py"),
+        (Script("ppo_xla_jax"), {"env_id": "ALE/Breakout-v5"}, "ppo_atari.py"),
+        (DQN, {"env_id": "CartPole-v1"}, "without _atari"),
+        (DQN, {"env_id": "Brekout-v5"}, "EnvPool has no Brekout-v5"),
+        (DQN, {"env_kwargs": {"gray_scale": False}}, "grey frames only"),
+        (DQN, {"env_kwargs": {"img_width": 35}}, "36 x 36"),
+        (DQN, {"env_kwargs": {"frameskip": 2}}, "frameskip"),
+    ],
+    ids=lambda value: getattr(value, "name", str(value)),
+)
+def test_the_wrong_kind_of_env_is_refused_with_a_cure(script, flags, cure):
+    with pytest.raises(script.RunError, match=cure):
+        script.run(**flags)
+    assert not Path("runs").exists()
+
+
+def fingerprints(transitions):
+    return [b"".join(part.tobytes() for part in row) for row in zip(*transitions)]
+
+
+@pytest.mark.parametrize(
+    ("capacity", "num_envs", "limit", "reloaded"),
+    [(1, 3, 27_000, False), (70, 1, 27_000, False), (200, 3, 90, False), (200, 2, 3, False), (100, 2, 60, True)],
+)
+def test_replay_draws_just_what_a_naive_buffer_holds(capacity, num_envs, limit, reloaded):
+    options = {"max_episode_steps": limit, "noop_max": 5}
+    args = DQN.args(env_kwargs=options, buffer_size=capacity, num_envs=num_envs, batch_size=15 * capacity)
+    generator, naive, endings = np.random.default_rng(0), collections.deque(maxlen=capacity), np.zeros(2)
+    with DQN.Envs(args, num_envs, "test") as envs:
+        buffer = DQN.ReplayBuffer(args, envs.spaces)
+        for step in range(1, 301):
+            transitions, _ = envs.step(generator.integers(4, size=num_envs))
+            buffer.add(transitions)
+            naive.extend(fingerprints(transitions))
+            endings += transitions.terminated.sum(), transitions.truncated.sum()
+            if step % 75 == 0 or step == 2:
+                drawn = set(fingerprints(field[0] for field in buffer.sample(1)))
+                # Lives of three steps need more first frames than there is room for, so the oldest go early.
+                assert set(list(naive)[-120 if limit == 3 else 0 :]) <= drawn <= set(naive)
+            if reloaded and step % 60 == 0:  # Every game has just timed out, so this is how a resumed run starts.
+                DQN.save_checkpoint(Path(), {"replay": buffer.state(), "progress": {}})
+                DQN.load_checkpoint(Path(), replay=(buffer := DQN.ReplayBuffer(args, envs.spaces)))
+    assert (endings[0] > 5, endings[1] > 0) == (limit > 3, limit < 300)
+
+
+def test_replay_takes_under_7500_bytes_a_transition_and_is_saved_without_a_copy():
+    args, spaces = DQN.args(buffer_size=20_000, num_envs=1), DQN.Spaces((4, 84, 84), 4)
+    tracemalloc.start()
+    try:
+        buffer = DQN.ReplayBuffer(args, spaces)
+        size, _ = tracemalloc.get_traced_memory()
+        buffer.store(np.broadcast_to(np.arange(21_000, dtype=int).astype(np.uint8)[:, None, None], (21_000, 84, 84)))
+        DQN.save_checkpoint(Path(), {"replay": buffer.state(), "progress": {}})
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert 7056 < size / 20_000 < 7500
+    assert peak - size < 40e6
+    DQN.load_checkpoint(Path(), replay=(loaded := DQN.ReplayBuffer(args, spaces)))
+    assert np.array_equal(loaded.frames, buffer.frames)
+
+
+def test_ppo_learns_from_the_values_of_each_steps_own_observations(monkeypatch):
+    script = Script("ppo_atari")
+    steps, updates = spy(monkeypatch, script.Envs, "step"), spy(monkeypatch, script.Agent, "update")
+    script.run(env_id="Skiing-v5", env_kwargs={"max_episode_steps": 5}, learning_rate=0, num_envs=2, total_timesteps=32)
+    taken = script.Transitions(*map(np.concatenate, zip(*(transitions for _, (transitions, _) in steps))))
+    given = script.Rollout(*(np.concatenate(np.concatenate(field)) for field in zip(*(call[1] for call, _ in updates))))
+    agent = updates[0][0][0]
+    assert taken.truncated.sum() == 6
+    assert_array_equal(given.actions, taken.actions)
+    assert_allclose(given.logits, agent.predict(taken.observations)[0], atol=1e-6)
+    assert_allclose(given.values, agent.predict(taken.observations)[1], atol=1e-5)
+    assert_allclose(given.next_values, agent.predict(taken.next_observations)[1], atol=1e-5)
+    assert abs(given.next_values[8:10] - given.values[10:12]).min() > 1e-4  # The first frames of the next game.
+
+
+@for_scripts(lambda script: script.atari and not script.jax)
+def test_evaluation_explores_as_the_literature_does(script):
+    agent = script.Agent(script.args(), script.Spaces((4, 36, 36), 4))
+    # A black screen gives equal outputs, so PPO's policy is uniform and the greedy action is the first.
+    counts = np.bincount(agent.act(np.zeros((4000, 4, 36, 36), np.uint8)), minlength=4)
+    chance = {"ppo": 1, "dqn": 0.05, "c51": 0.001}[script.algorithm] * 3 / 4
+    assert counts[1:].sum() == pytest.approx(4000 * chance, abs=3 * np.sqrt(4000 * chance * (1 - chance)))

@@ -1,0 +1,66 @@
+"""What can be checked of the GPU path without a GPU. test_gpu.py has the rest."""
+
+import itertools
+
+import numpy as np
+import pytest
+from harness import PPO, for_scripts, spy, to_numpy
+from numpy.testing import assert_array_equal
+
+
+@pytest.mark.parametrize("script", [PPO, PPO.twin], ids=["torch", "jax"])
+def test_arrays_come_through_a_packed_transfer_unchanged(script, monkeypatch):
+    generator = np.random.default_rng(0)
+    frames = generator.integers(256, size=(3, 5, 3), dtype=np.uint8)
+    arrays = [generator.random(7) < 0.5, np.float32([[1.5, -np.inf]]), frames[:, 1:], np.array([-3, 2**30]), frames]
+    # To torch, "cpu:0" is another device than "cpu", so it takes the path that a GPU does.
+    if script.jax:
+        monkeypatch.setattr(script.module.jax, "default_backend", lambda: "gpu")
+    moved = script.to_device(arrays) if script.jax else script.to_device(arrays, script.torch.device("cpu", 0))
+    assert script.jax or len({tensor.untyped_storage().data_ptr() for tensor in moved}) == 1
+    for found, array in zip(map(to_numpy, moved), arrays, strict=True):
+        assert found.dtype == (np.int32 if script.jax and array.dtype == int else array.dtype)
+        assert_array_equal(found, array)
+
+
+def move_fake_module(network, device):
+    """As Module.to, which can't move fake weights."""
+    import torch
+
+    for module in network.modules():
+        for name, weight in list(module.named_parameters(recurse=False)):
+            setattr(module, name, torch.nn.Parameter(weight.detach().to(device)))
+    return network
+
+
+def fill_gradients(agent):
+    """Autograd's engine needs a driver. It would put each gradient on its weight's device."""
+    for part in vars(agent).values():
+        for weight in part.parameters() if hasattr(part, "parameters") else []:
+            weight.grad = weight.detach().clone()
+
+
+@for_scripts(lambda script: not script.jax)
+def test_a_torch_update_stays_on_its_device_with_one_transfer_a_batch_and_no_wait(script, monkeypatch):
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    torch, updates = script.torch, spy(monkeypatch, script.Agent, "update")
+    created = spy(monkeypatch, script.Agent, "__init__")
+    script.run(total_timesteps=64, **script.known({"gradient_steps": 2}))
+    ((_, args, spaces), _), ((_, *inputs), _) = created[0], updates[0]
+
+    # Fake tensors raise where an operation mixes devices, or where the host reads a value and so waits for it.
+    monkeypatch.setattr(script.module, "set_up_torch", lambda _: torch.device("cuda", 0))
+    monkeypatch.setattr(torch.nn.Module, "to", move_fake_module)
+    monkeypatch.setattr(torch.Tensor, "backward", lambda _: fill_gradients(agent))
+    steps = []  # Adam's kernel has no fake form, so its inputs are looked at instead.
+    monkeypatch.setattr(torch, "_fused_adam_", lambda *tensors, lr, **_: steps.append([lr, *itertools.chain(*tensors)]))
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        agent = script.Agent(args, spaces)
+        transfers = spy(monkeypatch, torch.Tensor, "to")
+        metrics = agent.update(*inputs)
+    assert {tensor.device.type for tensor in itertools.chain(metrics.values(), *steps)} == {"cuda"}
+    assert len(steps) >= 2
+    # PPO also sends each epoch's shuffled indices.
+    crossings = [moved for (tensor, *_), moved in transfers if tensor.device != moved.device]
+    assert len(crossings) == 1 + (args.update_epochs if script.algorithm == "ppo" else 0)

@@ -1,0 +1,50 @@
+"""Tests that need an NVIDIA GPU. benchmark/gpu.py runs them, and then times every script."""
+
+import shutil
+
+import pytest
+from harness import SCRIPTS, repeatable_curves
+from numpy.testing import assert_allclose
+from test_learning import learned_value
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs an NVIDIA GPU")]
+every_path = pytest.mark.parametrize(
+    ("script", "flags"),
+    [
+        pytest.param(script, flags, id=script.name + "-compiled" * ("compile" in flags))
+        for script in SCRIPTS
+        for flags in ([{}] if script.jax else [{"cuda": True}, {"cuda": True, "compile": True}])
+    ],
+)
+
+
+@pytest.fixture(autouse=True)
+def in_full_precision_on_the_gpu(script, monkeypatch):
+    if script.jax:
+        assert script.module.jax.default_backend() == "gpu", "JAX sees no GPU. Install the cuda extra."
+        with script.module.jax.default_matmul_precision("highest"):
+            yield
+    else:
+        assert script.torch.cuda.is_available(), "torch sees no GPU."
+        monkeypatch.setattr(script.torch.backends.cudnn, "allow_tf32", False)
+        script.torch.compiler.reset()
+        yield
+
+
+@every_path
+def test_the_gpu_gives_the_cpus_curves(script, flags):
+    # A CUDA graph is replayed from the third update on. If it froze its batch or noise, the curves would part there.
+    found = repeatable_curves(script.run(total_timesteps=256, **flags)["run_dir"])
+    if script.jax:
+        with script.module.jax.default_device("cpu"):
+            expected = repeatable_curves(script.run(total_timesteps=256)["run_dir"])
+    else:
+        expected = repeatable_curves(script.run(total_timesteps=256, cuda=False)["run_dir"])
+    assert found.keys() == expected.keys()
+    for tag in found:
+        assert_allclose(found[tag], expected[tag], rtol=5e-3, atol=1e-4, err_msg=tag)
+
+
+@every_path
+def test_the_gpu_learns_a_probes_true_value(script, flags):
+    assert_allclose(learned_value(script, **flags), 10, atol=0.4)
