@@ -4,7 +4,7 @@
 #     "envpool==1.2.5; python_version < '3.12'",
 #     "envpool==1.2.7; python_version >= '3.12'",
 #     "filelock==4.7.0",
-#     "gymnasium[classic-control]==1.4.0",
+#     "gymnasium==1.4.0",
 #     "imageio[ffmpeg]==2.39.0",
 #     "numpy==2.4.6; python_version < '3.12'",
 #     "numpy==2.5.5; python_version >= '3.12'",

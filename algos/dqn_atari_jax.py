@@ -6,7 +6,7 @@
 #     "filelock==4.7.0",
 #     "flax==0.12.8; python_version < '3.12'",
 #     "flax==0.12.12; python_version >= '3.12'",
-#     "gymnasium[classic-control]==1.4.0",
+#     "gymnasium==1.4.0",
 #     "imageio[ffmpeg]==2.39.0",
 #     "jax==0.10.2; python_version < '3.12'",
 #     "jax==0.12.1; python_version >= '3.12'",

@@ -6,7 +6,7 @@
 #     "filelock==4.7.0",
 #     "flax==0.12.8; python_version < '3.12'",
 #     "flax==0.12.12; python_version >= '3.12'",
-#     "gymnasium[classic-control]==1.4.0",
+#     "gymnasium==1.4.0",
 #     "imageio[ffmpeg]==2.39.0",
 #     "jax==0.10.2; python_version < '3.12'",
 #     "jax==0.12.1; python_version >= '3.12'",
@@ -250,7 +250,7 @@ class Envs(contextlib.ExitStack):
         with explaining("EnvPool has no XLA on this system. Use ppo_atari_jax.py.", RuntimeError):
             handle, _, _, self.pool_step = self.vector.xla()
         self.spaces = Spaces(self.vector.single_observation_space.shape, int(self.vector.single_action_space.n))
-        self.state = jax.device_put(PoolState(handle, self.vector.reset()[0], np.zeros(count, bool)))
+        self.state = jax.device_put(PoolState(handle, self.vector.reset()[0], jnp.zeros(count, bool)))
         self.tally, self.advance_alone = Tally(count, args.log_info), jax.jit(self.advance)
 
     @property
@@ -397,7 +397,7 @@ class Agent:
         return learner | {"network": optax.apply_updates(learner["network"], changes), "optimizer": moments}, metrics
 
     def epoch(
-        self, learner: Learner, samples: Samples, order: Array, learning_rate: Array
+        self, learner: Learner, samples: Samples, order: Array, learning_rate: float
     ) -> tuple[Learner, dict[str, Array]]:
         minibatches = deal_minibatches(order, samples.real, self.args.num_minibatches)
         batches = Samples(*(field[minibatches] for field in samples))
@@ -405,7 +405,7 @@ class Agent:
         return learner, {tag: masked_mean(values, batches.real) for tag, values in history.items()}
 
     def epochs(
-        self, learner: Learner, samples: Samples, orders: Array, learning_rate: Array
+        self, learner: Learner, samples: Samples, orders: Array, learning_rate: float
     ) -> tuple[Learner, dict[str, Array], Array]:
         """An epoch for each row of `orders`. Those after the KL passes --target-kl are thrown away, and not counted."""
         limit = math.inf if self.args.target_kl is None else self.args.target_kl
@@ -423,7 +423,7 @@ class Agent:
 
     @functools.partial(jax.jit, static_argnames=("self", "envs"), donate_argnames="learner")
     def iterate(
-        self, envs: Envs, learner: Learner, state: PoolState, noise: Array, orders: Array, rate: Array
+        self, envs: Envs, learner: Learner, state: PoolState, noise: Array, orders: Array, rate: float
     ) -> tuple[Learner, PoolState, Any]:
         collect = functools.partial(self.collect, envs, learner["network"])
         state, (rollout, logits, values, report) = jax.lax.scan(collect, state, noise)

@@ -6,7 +6,7 @@
 #     "filelock==4.7.0",
 #     "flax==0.12.8; python_version < '3.12'",
 #     "flax==0.12.12; python_version >= '3.12'",
-#     "gymnasium[classic-control]==1.4.0",
+#     "gymnasium==1.4.0",
 #     "imageio[ffmpeg]==2.39.0",
 #     "jax==0.10.2; python_version < '3.12'",
 #     "jax==0.12.1; python_version >= '3.12'",
@@ -481,7 +481,7 @@ class Agent:
         return learner | {"network": optax.apply_updates(learner["network"], changes), "optimizer": moments}, metrics
 
     def epoch(
-        self, learner: Learner, samples: Samples, order: Array, learning_rate: Array
+        self, learner: Learner, samples: Samples, order: Array, learning_rate: float
     ) -> tuple[Learner, dict[str, Array]]:
         minibatches = deal_minibatches(order, samples.real, self.args.num_minibatches)
         batches = Samples(*(field[minibatches] for field in samples))
@@ -489,7 +489,7 @@ class Agent:
         return learner, {tag: masked_mean(values, batches.real) for tag, values in history.items()}
 
     def epochs(
-        self, learner: Learner, samples: Samples, orders: Array, learning_rate: Array
+        self, learner: Learner, samples: Samples, orders: Array, learning_rate: float
     ) -> tuple[Learner, dict[str, Array], Array]:
         """An epoch for each row of `orders`. Those after the KL passes --target-kl are thrown away, and not counted."""
         limit = math.inf if self.args.target_kl is None else self.args.target_kl
@@ -507,7 +507,7 @@ class Agent:
 
     @functools.partial(jax.jit, static_argnames=("self", "envs"), donate_argnames="learner")
     def iterate(
-        self, envs: Envs, learner: Learner, state: PoolState, sums: Array, noise: Array, orders: Array, rate: Array
+        self, envs: Envs, learner: Learner, state: PoolState, sums: Array, noise: Array, orders: Array, rate: float
     ) -> tuple[Learner, PoolState, Array, Any]:
         state, (rollout, report) = jax.lax.scan(functools.partial(self.collect, envs, learner), state, noise)
         learner, sums, rollout = self.rescale(learner, sums, rollout, report.real.flatten())

@@ -28,6 +28,7 @@ def compiled_player(envs: Any) -> Callable[[np.ndarray], Any]:
 def main() -> None:
     backend, flags = sys.argv[1], json.loads(sys.argv[2])
     count = flags["num_envs"]
+    envs: Any
     if backend == "envpool":
         import envpool
 

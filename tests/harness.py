@@ -31,6 +31,7 @@ SMALL = {
     "train_frequency": 4,
     "log_frequency": 32,
     "cuda": False,
+    "torch_threads": 1,
 }
 
 
@@ -143,6 +144,9 @@ def defining(name):
 
 every_script = for_scripts()
 general_scripts = for_scripts(lambda script: script.general)
+# Twins share their loop and plumbing, and test_twins.py holds them to the same numbers. A JAX run costs seconds of
+# compiling, so a test of the loop or the plumbing takes the torch twin.
+torch_scripts = for_scripts(lambda script: script.general and not script.jax)
 # The plumbing is the same text in every script, so where nothing else is involved one script stands for all.
 PPO = Script("ppo")
 ppo_twins = for_scripts(lambda script: script.name in ("ppo", "ppo_jax"))

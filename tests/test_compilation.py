@@ -1,7 +1,7 @@
 """Compiled updates give the same numbers as eager ones, and are not compiled again and again."""
 
 import pytest
-from harness import for_scripts, heights, repeatable_curves, spy
+from harness import SCRIPTS, for_scripts, heights, repeatable_curves, spy
 from numpy.testing import assert_allclose
 
 
@@ -46,7 +46,14 @@ def test_compile_changes_no_number_and_follows_the_schedule_without_recompiling(
         assert_allclose(heights(compiled[tag]), heights(eager[tag]), rtol=1e-3, atol=1e-5, err_msg=tag)
 
 
-@for_scripts(lambda script: script.jax)
+@pytest.mark.parametrize(
+    "script",
+    [
+        pytest.param(script, id=script.name, marks=[pytest.mark.smoke] * (script.xla or not script.atari))
+        for script in SCRIPTS
+        if script.jax
+    ],
+)
 def test_jax_compiles_once_donates_its_state_and_transfers_once_a_batch(script, monkeypatch, caplog):
     jax, update, transfers = script.module.jax, script.Agent.update, []
 

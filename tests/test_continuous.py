@@ -136,7 +136,7 @@ def test_update_noise_is_fresh_for_each_row_dimension_and_update(script, monkeyp
     assert_allclose(np.cov(noise.T), np.eye(8), atol=0.25)
 
 
-@continuous_scripts
+@for_scripts(lambda script: script.continuous and not script.jax)
 def test_the_envs_action_units_change_nothing(script, monkeypatch):
     runs, steps = [], spy(monkeypatch, script.Envs, "step")
     for unit in (0.01, 1, 100):
@@ -150,7 +150,7 @@ def test_the_envs_action_units_change_nothing(script, monkeypatch):
     assert_allclose(runs[2], runs[1], atol=1e-3)
 
 
-@for_scripts(lambda script: script.algorithm in ("ddpg", "td3"))
+@for_scripts(lambda script: script.name in ("ddpg", "td3"))
 def test_warm_up_is_uniform_and_exploration_is_gaussian(script, monkeypatch):
     steps = spy(monkeypatch, script.Envs, "step")
     script.run("Loop", total_timesteps=4000, learning_starts=2000, train_frequency=2000, exploration_noise=0.15)

@@ -9,7 +9,7 @@ from pathlib import Path
 import filelock
 import numpy as np
 import pytest
-from harness import PPO, ROOT, contents, every_script, general_scripts, interrupted_run, need_libraries, ppo_twins
+from harness import PPO, ROOT, contents, every_script, interrupted_run, need_libraries, ppo_twins, torch_scripts
 
 
 def refusal(script, words):
@@ -110,7 +110,7 @@ def stopped(script, fault, **flags):
     return stop.value.code
 
 
-@general_scripts
+@torch_scripts
 def test_a_nan_reward_stops_the_run_and_leaves_the_last_good_checkpoint(script):
     assert "reward that is not finite" in stopped(script, "reward")
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import imageio.v2 as imageio
 import numpy as np
 import pytest
-from harness import PPO, child_environment, contents, curves, need_libraries, ppo_twins
+from harness import PPO, child_environment, contents, curves, need_libraries
 
 
 def test_short_episodes_are_not_favoured():
@@ -36,8 +36,8 @@ def test_evaluate_repeats_the_last_evaluation_and_changes_no_file(capsys):
     assert contents("run") == before
 
 
-@ppo_twins
-def test_a_new_process_has_the_normalizer_from_its_first_step(script):
+def test_a_new_process_has_the_normalizer_from_its_first_step():
+    script = PPO.twin
     script.run("Cue", env_kwargs={"shown_as": "far"}, total_timesteps=1500, learning_rate=0.02, run_dir="run")
     command = [sys.executable, script.path, "--evaluate", "run"]
     assert subprocess.check_output(command, env=child_environment(), text=True) == "eval_return=1.0 run_dir=run\n"

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import for_scripts, general_scripts, spy
+from harness import for_scripts, general_scripts, spy, torch_scripts
 from numpy.testing import assert_allclose
 
 STATES = np.eye(3)
@@ -58,7 +58,7 @@ def test_the_bootstrap_is_from_the_final_observation(script):
     assert_allclose(script.values(agent, STATES), [0.9, 1, -4], atol=0.1)
 
 
-@for_scripts(lambda script: script.general and not script.replay)
+@for_scripts(lambda script: script.general and not script.replay and not script.jax)
 @pytest.mark.parametrize("decay", [0, 0.95, 1])
 def test_traces_stop_at_an_episodes_end(script, decay):
     flags = patient(script, num_envs=3, num_steps=7, num_minibatches=1, total_timesteps=2100)
@@ -66,20 +66,20 @@ def test_traces_stop_at_an_episodes_end(script, decay):
     assert_allclose(script.values(agent, STATES), [0.81, 0.9, 1], atol=0.02)
 
 
-@for_scripts(lambda script: script.general and script.replay)
+@for_scripts(lambda script: script.general and script.replay and not script.jax)
 def test_values_flow_back_along_a_chain(script):
     agent = script.trained("Chain", **patient(script, num_envs=3, total_timesteps=1500))
     assert_allclose(script.values(agent, STATES), [0.81, 0.9, 1], atol=0.03)
 
 
-@general_scripts
+@torch_scripts
 def test_unusual_spaces(script):
     """A Dict of a float64 grid and a Tuple; for discrete scripts, actions that start at -1."""
     flags = patient(script, total_timesteps=1500, eval_episodes=20)
     assert min(script.run("Cue", env_kwargs={"shown_as": "dict"}, **flags)["eval_returns"]) > 0.8
 
 
-@for_scripts(lambda script: script.general and (script.continuous or script.algorithm == "ppo"))
+@for_scripts(lambda script: script.general and not script.jax and (script.continuous or script.algorithm == "ppo"))
 def test_actions_are_rescaled_to_each_dimensions_bounds(script, monkeypatch):
     import probe_envs
 

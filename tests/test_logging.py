@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import probe_envs
 import pytest
-from harness import PPO, SCRIPTS, child_environment, curves, general_scripts, heights
+from harness import PPO, child_environment, curves, for_scripts, heights, torch_scripts
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 TAGS = {
@@ -25,7 +25,7 @@ TAGS = {
 }
 
 
-@general_scripts
+@torch_scripts
 def test_episodes_that_end_together_are_each_logged_raw_at_their_own_step(script):
     probe_envs.Wage.wages.clear()
     result = script.run("Wage", total_timesteps=640)
@@ -63,14 +63,7 @@ def test_info_from_envpool():
     assert logged["info/elapsed_step"] == [(step, (length + 1) / 2) for step, length in lengths]
 
 
-@pytest.mark.parametrize(
-    "script",
-    [
-        # The lock's forks have the same torch, so one torch script is enough on the newer one.
-        pytest.param(script, id=script.name, marks=[pytest.mark.smoke] * (script.jax or script == PPO))
-        for script in SCRIPTS
-    ],
-)
+@for_scripts(lambda script: not script.jax or script.name == "sac_jax")
 def test_a_runs_folder(script):
     result = script.run(env_kwargs={"max_episode_steps": 10}, eval_episodes=2, seed=7)
     folder = Path(result.pop("run_dir"))

@@ -31,7 +31,7 @@ def test_sarsa_values_the_exploring_policy_and_dqn_the_greedy_one(script):
     assert_allclose(values, [[first, first], [0, 1]], atol=0.08)
 
 
-@dqn_and_sarsa
+@for_scripts(lambda script: script.name in ("dqn", "sarsa"))
 def test_sarsa_takes_the_safe_path_and_dqn_the_short_one(script):
     # The ledge is worth 0.9 to a greedy walker, and 0.9 * (0.75 - 0.25 * 2) to one who explores.
     ledge, path = {"sarsa": (0.225, 1), "dqn": (0.9, 0)}[script.algorithm]
@@ -97,7 +97,7 @@ def test_the_target_moves_by_tau(script, tau):
         assert_allclose(new, (1 - tau) * old + tau * online, atol=1e-7)
 
 
-@for_scripts(lambda script: script.general and script.algorithm in ("dqn", "c51", "sarsa"))
+@for_scripts(lambda script: script.name in ("dqn", "c51", "sarsa"))
 def test_epsilon_follows_its_flags(script, monkeypatch):
     steps = spy(monkeypatch, script.Envs, "step")
     flags = {"start_e": 0.9, "end_e": 0.2, "exploration_fraction": 0.25, "learning_rate": 0, "total_timesteps": 4000}

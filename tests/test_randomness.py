@@ -4,7 +4,7 @@ from harness import PPO, for_scripts, repeatable_curves, spy
 from numpy.testing import assert_equal
 
 
-@for_scripts(lambda script: not (script.atari and script.jax))  # Those are slow on a CPU, and equal their twins.
+@for_scripts(lambda script: not script.jax or script.name in ("sac_jax", "ppo_xla_jax"))
 def test_the_same_seed_gives_the_same_numbers_however_often_it_is_evaluated(script):
     flags = {"total_timesteps": 256, "eval_max_steps": 20}
     plain = script.run(**flags)["run_dir"]
@@ -47,12 +47,12 @@ def assert_independent(series):
     assert abs(np.corrcoef(columns.T) - np.eye(columns.shape[1])).max() < 0.14
 
 
-@for_scripts(lambda script: script.general and not script.continuous)
+@for_scripts(lambda script: script.general and not script.jax and not script.continuous)
 def test_each_env_draws_its_own_discrete_action(script, monkeypatch):
     assert_independent(explore(script, monkeypatch, "Loop"))
 
 
-@for_scripts(lambda script: script.general and (script.continuous or script.algorithm == "ppo"))
+@for_scripts(lambda script: script.general and not script.jax and (script.continuous or script.algorithm == "ppo"))
 def test_noise_is_independent_across_envs_dimensions_and_time(script, monkeypatch):
     bounds = {"low": [-1] * 3, "high": [1] * 3, "best": [0] * 3}
     assert_independent(explore(script, monkeypatch, "Target", env_kwargs=bounds).reshape(-1, 12))

@@ -49,8 +49,8 @@ def test_a_buffer_too_large_for_memory_is_refused_with_its_size(script):
         pytest.param(script, num_envs, id=f"{script.name}-{num_envs}")
         for script in SCRIPTS
         if script.general and script.replay
-        # Twins share their loop. What is JAX's own is how one call handles many batches.
-        for num_envs in ([128] if script.jax else [1, 3, 7, 128])
+        # Twins share their loop. What is JAX's own is how one call delays the actor over many batches.
+        for num_envs in ([128] * (script.algorithm == "td3") if script.jax else [1, 3, 7, 128])
     ],
 )
 def test_updates_and_syncs_per_transition_dont_depend_on_the_number_of_envs(script, num_envs, monkeypatch):

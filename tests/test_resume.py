@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 from harness import (
     PPO,
+    SCRIPTS,
     contents,
     curves,
-    every_script,
     for_scripts,
     general_scripts,
     interrupted_run,
@@ -46,26 +46,33 @@ def test_a_run_stopped_twice_equals_an_unbroken_one(script):
         assert_equal(*({key: file[key] for key in file if key != "progress"} for file in (one, other)))
 
 
-def lone_copy(script, **flags):
-    """The command and environment of a copy that can import neither this project nor the other framework."""
-    shutil.copy(script.path, "mine.py")
+def isolated(jax):
+    """The environment of a process that can import neither this project nor the other framework."""
     Path("blocked").mkdir()
-    for name in ("plainrl", "torch" if script.jax else "jax"):
-        Path(f"blocked/{name}.py").write_text(f"raise SystemExit('a lone copy must not import {name}')")
-    return [sys.executable, "mine.py", *script.command(**flags)], os.environ | {"PYTHONPATH": "blocked"}
+    for name in ("plainrl", "torch" if jax else "jax"):
+        Path(f"blocked/{name}.py").write_text(f"raise ImportError('a lone copy must do without {name}')")
+    return os.environ | {"PYTHONPATH": "blocked"}
 
 
-@every_script
-def test_a_lone_copy_trains_and_its_saved_agent_plays_the_same_in_another_process(script, capsys, monkeypatch):
-    game = {"env_id": "Skiing-v5"} if script.atari else {}  # Breakout would score 0 whatever the agent did.
-    command, environment = lone_copy(script, **game, eval_episodes=2, eval_max_steps=30, run_dir="run")
-    output = subprocess.check_output(command, env=environment, text=True)
-    loads = spy(monkeypatch, script.Agent, "load")
-    script.main(["--evaluate", "run"])
-    assert capsys.readouterr().out == output
-    (((agent, saved), _),) = loads
-    assert agent.updates > 0
-    assert_equal(agent.state(), saved)
+@pytest.mark.parametrize("atari", [False, True], ids=["vectors", "atari"])
+@pytest.mark.parametrize("jax", [False, True], ids=["torch", "jax"])
+def test_lone_copies_train_and_their_saved_agents_play_the_same_in_another_process(jax, atari, capsys, monkeypatch):
+    scripts, commands = [script for script in SCRIPTS if (script.jax, script.atari) == (jax, atari)], []
+    for script in scripts:
+        game = {"env_id": "Skiing-v5"} if atari else {}  # Breakout would score 0 whatever the agent did.
+        words = script.command(**game, total_timesteps=64, eval_episodes=2, eval_max_steps=30, run_dir=script.name)
+        commands.append([str(shutil.copy(script.path, f"my_{script.name}.py")), *words])
+    # One process runs them all, because importing the framework takes longer than a run.
+    driver = f"import runpy, sys\nfor sys.argv in {commands}: runpy.run_path(sys.argv[0], run_name='__main__')"
+    output = subprocess.check_output([sys.executable, "-c", driver], env=isolated(jax), text=True)
+
+    for script, line in zip(scripts, output.splitlines(keepends=True), strict=True):
+        loads = spy(monkeypatch, script.Agent, "load")
+        script.main(["--evaluate", script.name])
+        assert capsys.readouterr().out == line
+        (((agent, saved), _),) = loads
+        assert agent.updates > 0
+        assert_equal(*(json.loads(json.dumps(state, default=np.ndarray.tolist)) for state in (agent.state(), saved)))
 
 
 # The plumbing is the same text everywhere, so one script stands for each variant of the envs and of replay.
@@ -73,8 +80,9 @@ def test_a_lone_copy_trains_and_its_saved_agent_plays_the_same_in_another_proces
 def test_a_run_survives_kill_9(script):
     budget = 384 if script.atari else 1600
     flags = {"env_kwargs": {"max_episode_steps": 4}, "total_timesteps": budget, "checkpoint_frequency": 32}
-    command, environment = lone_copy(script, **flags, run_dir="run")
-    with subprocess.Popen(command, env=environment) as process:
+    flags |= {"exp_name": "mine", "run_dir": "run"}
+    command = [sys.executable, shutil.copy(script.path, "mine.py"), *script.command(**flags)]
+    with subprocess.Popen(command, env=isolated(script.jax)) as process:
         # Strike while a checkpoint is being written over an earlier one.
         while not (Path("run/checkpoint.npz").exists() and Path("run/checkpoint.partial").exists()):
             assert process.poll() is None
@@ -82,7 +90,7 @@ def test_a_run_survives_kill_9(script):
         process.kill()
     assert 0 < script.load_checkpoint(Path("run"))["global_step"] < budget
 
-    assert budget <= script.run(**flags, run_dir="run")["global_step"] < budget + 32
+    assert budget <= script.run(**flags)["global_step"] < budget + 32
     logged = curves("run")
     if not script.xla:  # Its rollouts end in mid-episode.
         endings = [step for step in range(budget) if step % 16 >= 12]

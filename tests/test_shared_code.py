@@ -78,7 +78,7 @@ def test_header_pins_what_the_script_imports_at_the_locked_versions(script):
     requirements = tomllib.loads(re.sub(r"^# ?", "", header, flags=re.MULTILINE))["dependencies"]
     pinned = {re.match(r"([\w-]+)(?:\[.*\])?==([\w.]+)", requirement).groups() for requirement in requirements}
     imported = set(re.findall(r"^(?:import|from) (\w+)", source, re.MULTILINE)) - sys.stdlib_module_names
-    needed = imported | (set() if script.general else {"envpool"})
+    needed = imported | (set() if script.general else {"envpool", "gymnasium"})
     locked = tomllib.loads((ROOT / "uv.lock").read_text())["package"]
     assert pinned == {(package["name"], package["version"]) for package in locked if package["name"] in needed}
     assert needed == {name for name, _ in pinned}

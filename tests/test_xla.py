@@ -64,14 +64,15 @@ def with_draws_from(monkeypatch, script, inputs, reports):
             {"num_steps": 12, "num_minibatches": 2, "total_timesteps": 120, "log_info": ("x_position",)},
             marks=pytest.mark.smoke,
         ),
-        ("ppo_atari_xla_jax", "SpaceInvaders-v5", 330, {"num_envs": 1, "num_steps": 360, "log_info": ("lives",)}),
+        ("ppo_atari_xla_jax", "SpaceInvaders-v5", 90, {"num_envs": 1, "num_steps": 100, "log_info": ("lives",)}),
     ],
     ids=["cartpole", "halfcheetah", "spaceinvaders"],
 )
 def test_a_compiled_run_equals_one_that_resets_at_once(name, env_id, limit, flags, monkeypatch):
     compiled, plain = Script(name), Script(name.replace("_xla", ""))
     flags = {"total_timesteps": 1, "num_minibatches": 1, "eval_episodes": 2, "save_model": False} | flags
-    flags |= {"env_id": env_id, "env_kwargs": {"max_episode_steps": limit}, "env_backend": "envpool"}
+    options = {"max_episode_steps": limit} | ({"frame_skip": 12} if compiled.atari else {})  # Lives in fewer steps.
+    flags |= {"env_id": env_id, "env_kwargs": options, "env_backend": "envpool"}
     inputs, updates = spy(monkeypatch, compiled.module, "to_device"), spy(monkeypatch, compiled.Agent, "update")
     result = compiled.run(**flags)
     reports = [report for _, (_, report) in updates]
