@@ -271,7 +271,8 @@ class Envs(contextlib.ExitStack):
         """A step of a single env, called from Python. Evaluation plays through this."""
         self.state, transitions, report = self.advance_alone(self.state, actions)
         if transitions.terminated[0] or transitions.truncated[0]:
-            self.state, *_ = self.advance_alone(self.state, actions)  # The step that EnvPool spends on the reset.
+            # EnvPool spends a step on the reset. It must be over before the pool can be closed.
+            self.state, *_ = jax.block_until_ready(self.advance_alone(self.state, actions))
         report = jax.tree.map(lambda array: np.asarray(array)[None], report)
         return report, self.episodes(report)
 
