@@ -264,8 +264,8 @@ def clear_gradients(optimizer: torch.optim.Optimizer) -> None:
 def clip_gradients(optimizer: torch.optim.Optimizer, max_norm: float) -> None:
     """As nn.utils.clip_grad_norm_, in a third of the time for a small network."""
     gradients = [weight.grad for weight in optimizer.param_groups[0]["params"] if weight.grad is not None]
-    factor = max_norm / torch.cat([gradient.flatten() for gradient in gradients]).norm().clip(min=max_norm)
-    torch._foreach_mul_(gradients, factor)
+    norm = torch.linalg.vector_norm(torch.cat([gradient.flatten() for gradient in gradients]))
+    torch._foreach_mul_(gradients, max_norm / norm.clip(min=max_norm))
 
 
 def compile_step(function: Callable[..., dict[str, Tensor]]) -> Callable[..., dict[str, Tensor]]:
@@ -505,7 +505,7 @@ def explaining(message: str, *kinds: type[Exception]) -> Iterator[None]:
 
 
 def check_flags(args: Args, positive: str, fractions: str, signed: str = "") -> None:
-    """Numbers must be finite, and 0 or more unless they are named under another rule."""
+    """Numbers must be finite, and 0 or more unless they are named under another rule or have a negative default."""
     positives = [*positive.split(), "total_timesteps", "num_envs", "eval_max_steps", "torch_threads"]
     for name, value in vars(args).items():
         for number in value if isinstance(value, tuple | list) else [value]:
@@ -513,7 +513,8 @@ def check_flags(args: Args, positive: str, fractions: str, signed: str = "") -> 
                 fault = f"--{name.replace('_', '-')} is {number}, but must be"
                 require(math.isfinite(number), f"{fault} finite.")
                 require(number > 0 or name not in positives, f"{fault} above 0.")
-                require(number >= 0 or name in signed.split(), f"{fault} 0 or more.")
+                may_be_negative = name in signed.split() or str(getattr(Args, name, "")).startswith("-")
+                require(number >= 0 or may_be_negative, f"{fault} 0 or more.")
                 require(number <= 1 or name not in fractions.split(), f"{fault} 1 or less.")
     with explaining("""--env-kwargs must be a JSON object, like '{"key": 1}'.""", ValueError, AttributeError):
         limit = json.loads(args.env_kwargs).get("max_episode_steps", 1)
