@@ -16,13 +16,14 @@ import tyro
 from plainrl.__main__ import missing_module
 from plainrl.benchmark.local import run_locally
 from plainrl.benchmark.plan import make_plan
-from plainrl.benchmark.suite import SweepError, read_suite, require
+from plainrl.benchmark.suite import SweepError, read_suite, require, require_among
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     suite: tyro.conf.Positional[str]  # A TOML file, or a shipped suite: smoke, classic, mujoco or atari
     out: Path | None = None  # Where the runs go (default: runs/ and the suite's name)
+    only: tuple[str, ...] = ()  # Run these variants alone. The others wait for a later command
     workers: int | None = None  # Runs at a time (default: one for each core, and at most 4 for each GPU)
     slurm: bool = False  # Submit the runs to Slurm, and return
     dry_run: bool = False  # Check everything and print the commands, but write and run nothing
@@ -35,6 +36,8 @@ def sweep(options: Options) -> bool:
     require(options.workers is None or options.workers > 0, "--workers", "This must be 1 or more.")
     require(not (options.workers and options.slurm), "--workers", "On Slurm, set array-parallelism in [slurm] instead.")
     suite = read_suite(options.suite)
+    for variant in options.only:
+        require_among(variant, dict.fromkeys(cell.variant for cell in suite.cells), "--only", "variant named")
     out = options.out or Path("runs", suite.path.stem)
     if options.slurm:
         try:
@@ -43,8 +46,9 @@ def sweep(options: Options) -> bool:
             raise SweepError(missing_module(error)) from error
         executor = slurm.make_executor(suite, out)
     plan = make_plan(suite, out, options.refresh_scripts, options.check_envs)
-    due = [job for job in plan.jobs if not job.finished]
-    print(f"{len(plan.jobs)} runs in {out}: {len(plan.jobs) - len(due)} finished, {len(due)} to do.", flush=True)
+    jobs = [job for job in plan.jobs if job.variant in options.only or not options.only]
+    due = [job for job in jobs if not job.finished]
+    print(f"{len(jobs)} runs in {out}: {len(jobs) - len(due)} finished, {len(due)} to do.", flush=True)
     if options.dry_run:
         for job in due:
             print(shlex.join(job.command))
@@ -61,8 +65,7 @@ def sweep(options: Options) -> bool:
     left = [job for job in due if not job.finished]
     for job in left:
         print(f"\n{job.failure()}" if job.failed else f"\n{job} was left to another process.", file=sys.stderr)
-    finished = len(plan.jobs) - len(left)
-    print(f"{finished} of {len(plan.jobs)} runs finished. Next: plainrl report {shlex.quote(str(out))}")
+    print(f"{len(jobs) - len(left)} of {len(jobs)} runs finished. Next: plainrl report {shlex.quote(str(out))}")
     return not left
 
 
