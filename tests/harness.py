@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from benchmark.flags import command_line
+from plainrl.benchmark.flags import command_line
 
 ROOT = Path(__file__).parent.parent
 
