@@ -739,7 +739,8 @@ def read_config(folder: Path) -> tuple[Args, str]:
     with explaining(f"{folder} holds no run of this script. Check the path and the script.", Exception):
         config = json.loads((folder / "config.json").read_bytes())
         flags: Any = {name: tuple(value) if type(value) is list else value for name, value in config["args"].items()}
-        return Args(**flags), config["id"]
+        paths = [name for name, hint in Args.__annotations__.items() if hint.startswith("Path") and flags.get(name)]
+        return Args(**flags | {name: Path(flags[name]) for name in paths}), config["id"]
 
 
 class Run(contextlib.ExitStack):

@@ -51,7 +51,7 @@ import sys
 import time
 import uuid
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import IO, Any, Literal, NamedTuple
@@ -214,6 +214,12 @@ def move_target(learner: Learner, name: str, tau: Array | float) -> Learner:
     return learner | {f"target_{name}": optax.incremental_update(learner[name], learner[f"target_{name}"], tau)}
 
 
+def when_due(due: Array, step: Callable[..., Any], learner: Learner, *inputs: Any) -> tuple[Learner, dict[str, Array]]:
+    """`step`'s learner and metrics if it is due, or else the same learner and zeros."""
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, learner, *inputs)[1])
+    return jax.lax.cond(due, step, lambda same, *_: (same, zeros), learner, *inputs)
+
+
 class Agent:
     def __init__(self, args: Args, spaces: Spaces) -> None:
         self.args, self.spaces, self.updates = args, spaces, 0
@@ -248,36 +254,34 @@ class Agent:
     def actor_loss(self, weights: Any, learner: Learner, observations: Array) -> Array:
         return -self.critic.bind(learner["critic"])(observations, self.actor.apply(weights, observations)).mean()
 
-    def update_actor(self, learner: Learner, observations: Array) -> tuple[Learner, Array]:
+    def update_actor(self, learner: Learner, observations: Array) -> tuple[Learner, dict[str, Array]]:
         loss, gradients = jax.value_and_grad(self.actor_loss)(learner["actor"], learner, observations)
         learner = minimize(learner, "actor", gradients, self.args.learning_rate)
         learner = move_target(learner, "actor", self.args.tau)
-        return move_target(learner, "critic", self.args.tau), loss
+        return move_target(learner, "critic", self.args.tau), {"losses/actor_loss": loss}
 
-    def step(self, learner: Learner, inputs: Any) -> tuple[Learner, dict[str, Array]]:
+    def step(self, learner: Learner, inputs: Any) -> tuple[Learner, Any]:
         batch, actor_due = inputs
         gradients, metrics = jax.grad(self.critic_loss, has_aux=True)(learner["critic"], learner, batch)
         learner = minimize(learner, "critic", gradients, self.args.learning_rate)
-        learner, loss = jax.lax.cond(
-            actor_due, self.update_actor, lambda same, _: (same, 0.0), learner, batch.observations
-        )
-        return learner, metrics | {"losses/actor_loss": loss}
+        learner, actor_metrics = when_due(actor_due, self.update_actor, learner, batch.observations)
+        return learner, (metrics, actor_metrics)
 
     @functools.partial(jax.jit, static_argnames="self", donate_argnames="learner")
-    def steps(self, learner: Learner, *inputs: Any) -> tuple[Learner, dict[str, Array]]:
-        learner, history = jax.lax.scan(self.step, learner, inputs)
+    def steps(self, learner: Learner, *inputs: Any) -> tuple[Learner, dict[str, Array], dict[str, Array]]:
+        """The last input says when the actor is due. Also returns the critic's and the actor's latest metrics."""
+        learner, (history, actor_history) = jax.lax.scan(self.step, learner, inputs)
+        last_due = inputs[-1].cumsum().argmax()
         latest = {tag: values[-1] for tag, values in history.items()}
-        return learner, latest | {"losses/actor_loss": history["losses/actor_loss"][inputs[-1].cumsum().argmax()]}
+        return learner, latest, {tag: values[last_due] for tag, values in actor_history.items()}
 
     def update(self, batches: Transitions) -> dict[str, Array]:
         """One critic update for each batch. Fields are (batches, batch_size, ...). Returns the latest metrics."""
         actor_due = (self.updates + 1 + np.arange(len(batches.rewards))) % self.args.policy_frequency == 0
         *fields, due = to_device([*batches, actor_due])
-        self.learner, metrics = self.steps(self.learner, Transitions(*fields), due)
+        self.learner, metrics, actor_metrics = self.steps(self.learner, Transitions(*fields), due)
         self.updates += len(actor_due)
-        if not actor_due.any():
-            del metrics["losses/actor_loss"]
-        return metrics
+        return metrics | (actor_metrics if actor_due.any() else {})
 
     def state(self) -> dict[str, Any]:
         generator = self.generator.bit_generator.state
@@ -714,7 +718,8 @@ def read_config(folder: Path) -> tuple[Args, str]:
     with explaining(f"{folder} holds no run of this script. Check the path and the script.", Exception):
         config = json.loads((folder / "config.json").read_bytes())
         flags: Any = {name: tuple(value) if type(value) is list else value for name, value in config["args"].items()}
-        return Args(**flags), config["id"]
+        paths = [name for name, hint in Args.__annotations__.items() if hint.startswith("Path") and flags.get(name)]
+        return Args(**flags | {name: Path(flags[name]) for name in paths}), config["id"]
 
 
 class Run(contextlib.ExitStack):

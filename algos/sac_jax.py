@@ -51,7 +51,7 @@ import sys
 import time
 import uuid
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import IO, Any, Literal, NamedTuple
@@ -260,9 +260,13 @@ def move_target(learner: Learner, name: str, tau: Array | float) -> Learner:
     return learner | {f"target_{name}": optax.incremental_update(learner[name], learner[f"target_{name}"], tau)}
 
 
-class Agent:
-    ACTOR_TAGS = "losses/actor_loss", "losses/alpha", "losses/alpha_loss"
+def when_due(due: Array, step: Callable[..., Any], learner: Learner, *inputs: Any) -> tuple[Learner, dict[str, Array]]:
+    """`step`'s learner and metrics if it is due, or else the same learner and zeros."""
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, learner, *inputs)[1])
+    return jax.lax.cond(due, step, lambda same, *_: (same, zeros), learner, *inputs)
 
+
+class Agent:
     def __init__(self, args: Args, spaces: Spaces) -> None:
         self.args, self.spaces, self.updates = args, spaces, 0
         self.generator = np.random.default_rng(derive_seeds(args.seed, "agent"))
@@ -313,8 +317,8 @@ class Agent:
     def alpha_loss(self, weights: Any, log_densities: Array) -> Array:
         return temperature_loss(self.temperature.apply(weights), log_densities, -self.spaces.action_size)
 
-    def update_actor(self, learner: Learner, observations: Array, noises: Array) -> tuple[Learner, Array]:
-        """One step for each draw. Also returns the last step's values of ACTOR_TAGS."""
+    def update_actor(self, learner: Learner, observations: Array, noises: Array) -> tuple[Learner, dict[str, Array]]:
+        """One step for each draw. Also returns the last step's metrics."""
         for noise in noises:
             differentiate = jax.value_and_grad(self.actor_loss, has_aux=True)
             (loss, log_densities), gradients = differentiate(learner["actor"], learner, observations, noise)
@@ -323,22 +327,23 @@ class Agent:
             alpha_loss, gradients = jax.value_and_grad(self.alpha_loss)(learner["temperature"], log_densities)
             if self.args.autotune:
                 learner = minimize(learner, "temperature", gradients, self.args.q_lr)
-        return learner, jnp.stack([loss, alpha, alpha_loss])
+        return learner, {"losses/actor_loss": loss, "losses/alpha": alpha, "losses/alpha_loss": alpha_loss}
 
     def step(self, learner: Learner, inputs: Any) -> tuple[Learner, Any]:
         batch, noise, target_due, actor_due = inputs
         gradients, metrics = jax.grad(self.critic_loss, has_aux=True)(learner["critic"], learner, batch, noise[0])
         learner = minimize(learner, "critic", gradients, self.args.q_lr)
         learner = move_target(learner, "critic", self.args.tau * target_due)
-        branches = self.update_actor, lambda same, *_: (same, jnp.zeros(len(self.ACTOR_TAGS)))
-        learner, actor_metrics = jax.lax.cond(actor_due, *branches, learner, batch.observations, noise[1:])
+        learner, actor_metrics = when_due(actor_due, self.update_actor, learner, batch.observations, noise[1:])
         return learner, (metrics, actor_metrics)
 
     @functools.partial(jax.jit, static_argnames="self", donate_argnames="learner")
     def steps(self, learner: Learner, *inputs: Any) -> tuple[Learner, dict[str, Array], dict[str, Array]]:
+        """The last input says when the actor is due. Also returns the critic's and the actor's latest metrics."""
         learner, (history, actor_history) = jax.lax.scan(self.step, learner, inputs)
+        last_due = inputs[-1].cumsum().argmax()
         latest = {tag: values[-1] for tag, values in history.items()}
-        return learner, latest, dict(zip(self.ACTOR_TAGS, actor_history[inputs[-1].cumsum().argmax()]))
+        return learner, latest, {tag: values[last_due] for tag, values in actor_history.items()}
 
     def update(self, batches: Transitions) -> dict[str, Array]:
         """One critic update for each batch. Fields are (batches, batch_size, ...). Returns the latest metrics."""
@@ -788,7 +793,8 @@ def read_config(folder: Path) -> tuple[Args, str]:
     with explaining(f"{folder} holds no run of this script. Check the path and the script.", Exception):
         config = json.loads((folder / "config.json").read_bytes())
         flags: Any = {name: tuple(value) if type(value) is list else value for name, value in config["args"].items()}
-        return Args(**flags), config["id"]
+        paths = [name for name, hint in Args.__annotations__.items() if hint.startswith("Path") and flags.get(name)]
+        return Args(**flags | {name: Path(flags[name]) for name in paths}), config["id"]
 
 
 class Run(contextlib.ExitStack):

@@ -72,6 +72,16 @@ def test_only_maths_networks_and_agent_touch_the_framework(script):
 
 
 @every_script
+def test_every_flag_is_read_and_every_definition_is_used(script):
+    source = script.path.read_text()
+    outside = source.replace(re.search(r"class Args:.*?\n\n\n", source, re.DOTALL)[0], "")
+    unread = {field.name for field in dataclasses.fields(script.Args)} - set(re.findall(r"args\.(\w+)", outside))
+    assert unread == (set() if script.general else {"env_backend"})  # There, it lets a suite name EnvPool for all.
+    names = [name.removeprefix("Agent.") for name in shared_code.definitions(source) if not name.startswith("Args.")]
+    assert [name for name in names if "__" not in name and len(re.findall(rf"\b{name}\b", source)) < 2] == []
+
+
+@every_script
 def test_header_pins_what_the_script_imports_at_the_locked_versions(script):
     source = script.path.read_text()
     header = re.match(r"# /// script\n(.*?)# ///\n", source, re.DOTALL)[1]

@@ -41,7 +41,8 @@ AGENT_GROUPS = [
     ("steps", "(dqn|c51)_atari"),
     ("loss optimizer", "dqn"),
     ("loss", "c51"),
-    ("act update_actor initialize steps", "ddpg|td3"),
+    ("act update_actor initialize", "ddpg|td3"),
+    ("steps", "ddpg|td3|sac"),
 ]
 
 
