@@ -113,6 +113,7 @@ class Args:
     cuda: bool = True  # Use a GPU if there is one
     torch_deterministic: bool = True  # Keep cuDNN to its repeatable routines
     torch_threads: int = torch.get_num_threads()  # CPU threads. Convolutions gain from every core
+    torch_bfloat16: bool = False  # Multiply in bfloat16 below the heads. Fast only on hardware that has it
     compile: bool = False  # Compile the update, with CUDA graphs on a GPU
 
     def __post_init__(self) -> None:
@@ -187,9 +188,9 @@ def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.M
 class NatureNetwork(nn.Module):
     """The network of Mnih et al. 2015, up to its last hidden layer. uint8 (batch, stack, height, width) in."""
 
-    def __init__(self, hidden_sizes: Sequence[int], spaces: Spaces) -> None:
+    def __init__(self, hidden_sizes: Sequence[int], spaces: Spaces, bfloat16: bool = False) -> None:
         super().__init__()
-        self.convolutions, self.dense = nn.Sequential(), nn.Sequential()
+        self.convolutions, self.dense, self.bfloat16 = nn.Sequential(), nn.Sequential(), bfloat16
         inputs, *sides = spaces.observation_shape
         for outputs, kernel, stride in (32, 8, 4), (64, 4, 2), (64, 3, 1):
             self.convolutions.extend([orthogonal(nn.Conv2d(inputs, outputs, kernel, stride)), nn.ReLU(inplace=True)])
@@ -202,13 +203,14 @@ class NatureNetwork(nn.Module):
     def forward(self, frames: Tensor) -> Tensor:
         # With the channels last in memory, the convolutions take a third less time on a CPU.
         pixels = torch.stack(frames.unbind(1), -1).permute(0, 3, 1, 2).float().div_(255)
-        return self.dense(self.convolutions(pixels).permute(0, 2, 3, 1).flatten(1))
+        with torch.autocast(frames.device.type, torch.bfloat16, enabled=self.bfloat16):
+            return self.dense(self.convolutions(pixels).permute(0, 2, 3, 1).flatten(1)).float()
 
 
 class DistributionNetwork(nn.Module):
     def __init__(self, args: Args, spaces: Spaces) -> None:
         super().__init__()
-        self.args, self.trunk = args, NatureNetwork(args.hidden_sizes, spaces)
+        self.args, self.trunk = args, NatureNetwork(args.hidden_sizes, spaces, args.torch_bfloat16)
         self.head = orthogonal(nn.Linear(self.trunk.output_size, spaces.action_size * args.n_atoms), 1.0)
 
     def logits(self, observations: Tensor) -> Tensor:

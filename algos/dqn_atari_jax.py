@@ -227,7 +227,8 @@ def to_device(values: Sequence[Any]) -> list[Array]:
 
 def scan_updates(step: Callable[..., Any], carry: Any, inputs: Any) -> Any:
     """`lax.scan`, unrolled on a CPU. There, XLA takes ten times as long over a convolution's gradient in a loop."""
-    return jax.lax.scan(step, carry, inputs, unroll=jax.devices()[0].platform == "cpu")
+    # 0 unrolls it all. `True` would leave a loop around a single step.
+    return jax.lax.scan(step, carry, inputs, unroll=0 if jax.devices()[0].platform == "cpu" else 1)
 
 
 def export_learner(agent: Agent) -> dict[str, Any]:

@@ -105,6 +105,7 @@ class Args:
     cuda: bool = True  # Use a GPU if there is one
     torch_deterministic: bool = True  # Keep cuDNN to its repeatable routines
     torch_threads: int = torch.get_num_threads()  # CPU threads. Convolutions gain from every core
+    torch_bfloat16: bool = False  # Multiply in bfloat16 below the heads. Fast only on hardware that has it
     compile: bool = False  # Compile the update, with CUDA graphs on a GPU
 
     def __post_init__(self) -> None:
@@ -176,9 +177,9 @@ def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.M
 class NatureNetwork(nn.Module):
     """The network of Mnih et al. 2015, up to its last hidden layer. uint8 (batch, stack, height, width) in."""
 
-    def __init__(self, hidden_sizes: Sequence[int], spaces: Spaces) -> None:
+    def __init__(self, hidden_sizes: Sequence[int], spaces: Spaces, bfloat16: bool = False) -> None:
         super().__init__()
-        self.convolutions, self.dense = nn.Sequential(), nn.Sequential()
+        self.convolutions, self.dense, self.bfloat16 = nn.Sequential(), nn.Sequential(), bfloat16
         inputs, *sides = spaces.observation_shape
         for outputs, kernel, stride in (32, 8, 4), (64, 4, 2), (64, 3, 1):
             self.convolutions.extend([orthogonal(nn.Conv2d(inputs, outputs, kernel, stride)), nn.ReLU(inplace=True)])
@@ -191,13 +192,14 @@ class NatureNetwork(nn.Module):
     def forward(self, frames: Tensor) -> Tensor:
         # With the channels last in memory, the convolutions take a third less time on a CPU.
         pixels = torch.stack(frames.unbind(1), -1).permute(0, 3, 1, 2).float().div_(255)
-        return self.dense(self.convolutions(pixels).permute(0, 2, 3, 1).flatten(1))
+        with torch.autocast(frames.device.type, torch.bfloat16, enabled=self.bfloat16):
+            return self.dense(self.convolutions(pixels).permute(0, 2, 3, 1).flatten(1)).float()
 
 
 class ActorCritic(nn.Module):
-    def __init__(self, hidden_sizes: Sequence[int], spaces: Spaces) -> None:
+    def __init__(self, hidden_sizes: Sequence[int], spaces: Spaces, bfloat16: bool = False) -> None:
         super().__init__()
-        self.trunk = NatureNetwork(hidden_sizes, spaces)
+        self.trunk = NatureNetwork(hidden_sizes, spaces, bfloat16)
         # A small gain starts the policy close to uniform.
         self.actor = orthogonal(nn.Linear(self.trunk.output_size, spaces.action_size), 0.01)
         self.critic = orthogonal(nn.Linear(self.trunk.output_size, 1), 1.0)
@@ -323,7 +325,7 @@ class Agent:
         self.args, self.updates = args, 0
         self.generator = np.random.default_rng(derive_seeds(args.seed, "agent"))
         self.device = set_up_torch(args)
-        self.network = ActorCritic(args.hidden_sizes, spaces).to(self.device)
+        self.network = ActorCritic(args.hidden_sizes, spaces, args.torch_bfloat16).to(self.device)
         self.optimizer = make_adam(self.network, args.learning_rate, epsilon=1e-5)
         self.step = compile_step(self.descend) if args.compile else self.descend
 

@@ -177,3 +177,16 @@ def test_evaluation_explores_as_the_literature_does(script):
     counts = np.bincount(agent.act(np.zeros((4000, 4, 36, 36), np.uint8)), minlength=4)
     chance = {"ppo": 1, "dqn": 0.05, "c51": 0.001}[script.algorithm] * 3 / 4
     assert counts[1:].sum() == pytest.approx(4000 * chance, abs=3 * np.sqrt(4000 * chance * (1 - chance)))
+
+
+@for_scripts(lambda script: script.atari and not script.jax)
+def test_bfloat16_changes_features_and_gradients_by_rounding_alone(script):
+    frames = script.array(np.random.default_rng(0).integers(256, size=(16, 4, 36, 36), dtype=np.uint8))
+    found = []
+    for bfloat16 in False, True:
+        trunk = script.Agent(script.args(torch_bfloat16=bfloat16), script.Spaces((4, 36, 36), 3)).network.trunk
+        (features := trunk(frames)).square().sum().backward()
+        found.append([features.detach(), trunk.convolutions[0].weight.grad])
+    for exact, rounded in zip(*found):
+        assert rounded.dtype == script.torch.float32
+        assert 1e-4 < (rounded - exact).norm() / exact.norm() < 0.1  # bfloat16 keeps 8 bits.

@@ -1,7 +1,7 @@
 """Compiled updates give the same numbers as eager ones, and are not compiled again and again."""
 
 import pytest
-from harness import SCRIPTS, for_scripts, heights, repeatable_curves, spy
+from harness import SCRIPTS, defining, for_scripts, heights, repeatable_curves, spy
 from numpy.testing import assert_allclose
 
 
@@ -80,3 +80,16 @@ def test_jax_compiles_once_donates_its_state_and_transfers_once_a_batch(script, 
     assert [len(jax.tree.leaves(arguments)) for arguments, _ in transfers[-1]] == expected
     assert "Compiling" not in caplog.text
     assert held and all(array.is_deleted() for array in held)
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize("count", [1, 3])
+@defining("scan_updates")
+def test_atari_updates_are_in_no_loop_on_a_cpu(script, count):
+    # Inside a loop, even one of a single step, XLA's convolution gradients take ten times as long.
+    jax = script.module.jax
+    if jax.default_backend() != "cpu":
+        pytest.skip("a GPU keeps the loop")
+    total = jax.jit(lambda numbers: script.scan_updates(lambda carry, number: (carry + number, None), 0, numbers)[0])
+    assert total(script.jnp.arange(1, count + 1)) == count * (count + 1) // 2
+    assert "while" not in total.lower(script.jnp.arange(count)).as_text()

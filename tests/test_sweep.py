@@ -239,10 +239,8 @@ def test_later_tables_win_and_variants_keep_to_their_envs(capsys):
 
 def test_only_keeps_to_the_variants_named(capsys):
     Path("suite.toml").write_text(PLAIN_SUITE + "[variants.other]\nextends = 'base'\n")
-    folders = [words[-1] for words in dry_run(capsys, "suite.toml", "--only", "other")]
-    assert [Path(folder.rpartition("=")[2]).parts[2:] for folder in folders] == [
-        ("other", "cartpole", seed) for seed in "12"
-    ]
+    folders = [Path(words[-1]).parts[-3:] for words in dry_run(capsys, "suite.toml", "--only", "other")]
+    assert folders == [("other", "cartpole", "1"), ("other", "cartpole", "2")]
     with pytest.raises(SystemExit, match=r"--only: There is no variant named othr\. Did you mean other"):
         sweep.main(["suite.toml", "--only", "othr"])
 

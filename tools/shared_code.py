@@ -24,7 +24,7 @@ TORCH_FLAGS = re.compile(r"Args\.(cuda|torch_|compile)")
 VARIANTS = {
     "Envs": "_atari|_xla",
     "Args.env_backend": "_atari|_xla",
-    **dict.fromkeys(["Spaces", "env_options", "ReplayBuffer", "Args.torch_threads"], "_atari"),
+    **dict.fromkeys(["Spaces", "env_options", "ReplayBuffer", "Args.torch_threads", "Args.torch_bfloat16"], "_atari"),
     **dict.fromkeys(["ActorCritic", "QNetwork", "DistributionNetwork"], "_atari|_jax"),
     "Samples": "_xla|_jax",
 }
