@@ -1,6 +1,7 @@
 """Draws the learning curves: a panel for each env, and the same look for a variant in all of them."""
 
 import math
+import re
 import textwrap
 from pathlib import Path
 from typing import Any
@@ -77,12 +78,19 @@ def draw_panel(axes: Axes, env: str, runs_of: dict[str, list[Run]], against: str
         axes.text(0.5, 0.5, "No episode has ended", ha="center", transform=axes.transAxes)
 
 
+def choose_looks(variants: list[str]) -> dict[str, Any]:
+    """While there are colours enough, twins have one colour and differ in their dashes."""
+    stems = [re.sub("_xla|_jax", "", variant) for variant in variants]
+    colors = list(dict.fromkeys(stems))
+    places = [(stems[:index].count(stem), colors.index(stem)) for index, stem in enumerate(stems)]
+    if any(dash >= len(DASHES) or color >= len(COLORS) for dash, color in places):
+        places = [divmod(index, len(COLORS)) for index in range(len(variants))]
+    return {name: {"color": COLORS[color], "linestyle": DASHES[dash]} for name, (dash, color) in zip(variants, places)}
+
+
 def draw(cells: Cells, against: str) -> Figure:
     envs = list(dict.fromkeys(env for env, _ in cells))
-    looks: dict[str, Any] = {
-        variant: {"color": COLORS[index % len(COLORS)], "linestyle": DASHES[index // len(COLORS)]}
-        for index, variant in enumerate(dict.fromkeys(variant for _, variant in cells))
-    }
+    looks = choose_looks(list(dict.fromkeys(variant for _, variant in cells)))
     columns = len(envs) if len(envs) <= 3 else math.ceil(math.sqrt(len(envs)))
     rows = math.ceil(len(envs) / columns)
     width = max(2.3 * columns, 3.3 * min(columns, 2))  # Inches: a column of a paper, or its page, up to 3 panels.

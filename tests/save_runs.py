@@ -1,6 +1,6 @@
-"""Writes a tiny finished run for each kind of checkpoint, for test_saved_runs.py. Run it once for each new format.
+"""Writes a tiny finished run for each kind of checkpoint that the folder lacks, for test_saved_runs.py.
 
-uv run python tests/save_runs.py tests/saved_runs/format-2
+uv run python tests/save_runs.py tests/saved_runs/format-1
 """
 
 import os
@@ -13,9 +13,10 @@ from harness import SCRIPTS
 ATARI = ("dqn_atari", "ppo_atari_xla_jax")
 
 if __name__ == "__main__":
-    Path(sys.argv[1]).mkdir(parents=True)  # Never over an older format's runs.
+    Path(sys.argv[1]).mkdir(parents=True, exist_ok=True)
     os.chdir(sys.argv[1])
-    for script in (script for script in SCRIPTS if not script.atari or script.name in ATARI):
-        game = {"env_id": "Skiing-v5"} if script.atari else {}  # Breakout would score 0 whatever the agent did.
-        script.run(**game, total_timesteps=64, eval_episodes=2, eval_max_steps=30, run_dir=script.name)
-        Path(script.name, ".lock").unlink(missing_ok=True)
+    for script in SCRIPTS:
+        if (not script.atari or script.name in ATARI) and not Path(script.name).exists():
+            game = {"env_id": "Skiing-v5"} if script.atari else {}  # Breakout would score 0 whatever the agent did.
+            script.run(**game, total_timesteps=64, eval_episodes=2, eval_max_steps=30, run_dir=script.name)
+            Path(script.name, ".lock").unlink(missing_ok=True)

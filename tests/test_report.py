@@ -173,6 +173,13 @@ def test_a_curve_is_the_finished_seeds_mean_with_its_standard_error():
         assert {y for x, y in axes.collections[0].get_paths()[0].vertices if x == end} == {10, 30}
 
 
+def test_twins_share_a_colour_and_no_two_variants_look_the_same():
+    looks = figures.choose_looks(["ppo", "sac-short", "ppo_xla_jax", "sac_jax-short", "mine"])
+    assert [figures.COLORS.index(look["color"]) for look in looks.values()] == [0, 1, 0, 1, 2]
+    for names in list(looks), [f"{number}{twin}" for number in range(20) for twin in ("", "_jax")]:
+        assert len({tuple(look.values()) for look in figures.choose_looks(names).values()}) == len(names)
+
+
 def test_episodes_that_end_together_are_one_point_of_a_curve():
     positions, returns = estimates.smooth(np.array([796, 797, 798, 799]), np.array([1, 2, 3, 10]))
     assert (positions.tolist(), returns.tolist()) == ([797.5], [4])

@@ -1,0 +1,67 @@
+"""Follows docs/changing.md as a reader would."""
+
+import csv
+import re
+import runpy
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import ROOT, curves, for_scripts, heights, repeatable_curves
+
+from plainrl.__main__ import main
+
+PAGE = (ROOT / "docs/changing.md").read_text()
+BLOCKS = re.findall(r"(?:Save this as `(\S+)`.*?)?```(\w+)\n(.*?)```", PAGE, re.DOTALL)
+
+
+@pytest.fixture(autouse=True)
+def own_process_state(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "argv", list(sys.argv))
+
+
+def apply(diff, path):
+    lines = diff.splitlines(keepends=True)
+    old, new = ("".join(line[1:] for line in lines if line[0] != other) for other in "+-")
+    assert path.read_text().count(old) == 1
+    path.write_text(path.read_text().replace(old, new))
+
+
+def test_the_how_to_gives_its_curves_its_network_and_its_report():
+    for name, language, text in BLOCKS:  # One seed of the three, for CI's sake.
+        if name:
+            Path(name).write_text(text.replace("seeds = [1, 2, 3]", "seeds = [1]"))
+        elif language == "diff":
+            apply(text, Path("mine.py"))
+        else:
+            for program, *sys.argv in map(shlex.split, text.splitlines()):
+                main(sys.argv) if program == "plainrl" else runpy.run_path(sys.argv[0], run_name="__main__")
+
+    logged = curves("first")
+    assert [step for step, _ in logged["losses/kl_penalty"]] == list(range(1024, 8193, 1024))
+    assert heights(logged["losses/kl_penalty"]) == pytest.approx(0.5 * heights(logged["losses/approx_kl"]))
+    assert logged["info_last/success"] == logged["charts/episodic_return"]
+    assert logged["info/distance"][-1][1] == 0.5  # The shortest walk is 1 away, and then 0.
+    assert logged["eval/episodic_return"] == [(4096, 1), (8192, 1)]
+    with np.load("first/checkpoint.npz") as checkpoint:
+        assert "actor.1.weight" in checkpoint["agent"].item()  # The layer norm's. The original has a Tanh there.
+    with Path("runs/study/report/runs.csv").open() as file:
+        rows = [(row["variant"], row["eval_return"]) for row in csv.DictReader(file)]
+    assert rows == [("base", "1.0"), ("mine", "1.0")]
+
+
+@for_scripts(lambda script: script.name in ("ppo", "sac_jax"))
+def test_a_copy_with_flags_of_its_own_trains_twice_in_one_process(script):
+    own = "class Args:\n    log_std: float = -0.5\n    demonstrations: Path | None = None\n"
+    Path(f"my_{script.name}.py").write_text(script.path.read_text().replace("class Args:\n", own))
+    sys.path.insert(0, str(Path.cwd()))
+    mine = __import__(f"my_{script.name}")
+    flags = script.flags(log_std=-2.0, demonstrations=Path("expert.npz"), eval_episodes=1)
+    first, second = mine.train(mine.Args(**flags)), mine.train(mine.Args(**flags))
+    assert mine.train(mine.Args(**flags, run_dir=first["run_dir"])) == first
+    assert mine.load_agent(first["run_dir"]).args == mine.Args(**flags)
+    assert first["run_dir"] != second["run_dir"]
+    assert repeatable_curves(first["run_dir"]) == repeatable_curves(second["run_dir"]) != {}
