@@ -71,7 +71,7 @@ def copy(argv: Sequence[str]) -> None:
 def main(argv: Sequence[str] | None = None) -> None:
     word, *rest = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if word in ("-h", "--help"):
-        print(help_text())
+        sys.stdout.write(help_text() + "\n")
     elif word == "copy":
         copy(rest)
     else:

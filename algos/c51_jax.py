@@ -517,7 +517,7 @@ def make_envs(args: Args, seeds: list[int]) -> Any:
         if isinstance(error, TypeError) and not any(f"argument '{key}'" in str(error) for key in options):
             raise  # The env's own bug, not a misspelt option.
         fault = f"Can't make {args.env_id}: check --env-id and --env-kwargs. {error}"
-        raise RunError(fault + atari_hint(args.env_id)) from error
+        raise RunError(fault + ("" if args.env_id in gym.registry else atari_hint(args.env_id))) from error
 
 
 class Envs(contextlib.ExitStack):

@@ -67,6 +67,10 @@ def test_a_missing_extra_is_named_with_its_cure(module, flags, monkeypatch):
     assert f"pip install {module}" in refusal(PPO, flags.split())
 
 
+def test_a_mujoco_env_is_not_taken_for_an_atari_game():
+    assert "Atari" not in refusal(PPO, ["--env-id", "Hopper-v5", "--env-kwargs", '{"gravty": 1}'])
+
+
 def test_a_run_is_never_overwritten():
     interrupted_run(PPO, 100, "Walk", run_dir="run", checkpoint_frequency=32)
     assert "--seed 1" in refusal(PPO, PPO.command("Walk", run_dir="run", seed=2))
