@@ -179,7 +179,7 @@ class NatureNetwork(nn.Module):
 
     def __init__(self, hidden_sizes: Sequence[int], spaces: Spaces, bfloat16: bool = False) -> None:
         super().__init__()
-        self.convolutions, self.dense, self.bfloat16 = nn.Sequential(), nn.Sequential(), bfloat16
+        self.convolutions, self.dense, self.reduced = nn.Sequential(), nn.Sequential(), bfloat16
         inputs, *sides = spaces.observation_shape
         for outputs, kernel, stride in (32, 8, 4), (64, 4, 2), (64, 3, 1):
             self.convolutions.extend([orthogonal(nn.Conv2d(inputs, outputs, kernel, stride)), nn.ReLU(inplace=True)])
@@ -192,7 +192,7 @@ class NatureNetwork(nn.Module):
     def forward(self, frames: Tensor) -> Tensor:
         # With the channels last in memory, the convolutions take a third less time on a CPU.
         pixels = torch.stack(frames.unbind(1), -1).permute(0, 3, 1, 2).float().div_(255)
-        with torch.autocast(frames.device.type, torch.bfloat16, enabled=self.bfloat16):
+        with torch.autocast(frames.device.type, torch.bfloat16, enabled=self.reduced):
             return self.dense(self.convolutions(pixels).permute(0, 2, 3, 1).flatten(1)).float()
 
 
