@@ -118,7 +118,8 @@ def aggregate_table(cells: Cells) -> Table:
 
 def published_match(run: Run, metric: str, published: list[dict[str, str]]) -> dict[str, str] | None:
     """The same algorithm, metric and unaltered env, in the same framework if there is a choice."""
-    words, framework = re.split("[^a-z0-9]", run.script.lower()), "jax" if "jax" in run.versions else "torch"
+    words = re.split("[^a-z0-9]", run.script.lower())
+    framework = "jax" if "flax" in run.versions else "torch"  # EnvPool imports JAX in a torch run too.
     wanted = run.args["env_id"], metric
     rows = [row for row in published if row["algorithm"] in words and (row["env_id"], row["metric"]) == wanted]
     return None if run.args["env_kwargs"] else min(rows, key=lambda row: row["framework"] != framework, default=None)

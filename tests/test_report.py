@@ -140,8 +140,8 @@ def test_the_bootstrap_redraws_within_envs_and_never_across_them():
 
 
 def test_published_scores_need_the_same_algorithm_env_and_metric():
-    write_run("dqn", 1, 400, 450)
-    write_run("my_c51", 1, 400, 450, versions={"jax": "1"})
+    write_run("dqn", 1, 400, 450, versions={"torch": "2", "envpool": "1", "jax": "1"})  # EnvPool imports JAX.
+    write_run("my_c51", 1, 400, 450, versions={"jax": "1", "flax": "1"})
     write_run("sarsa", 1, 400, 450)
     write_run("ppo", 1, 400, 450, env_kwargs='{"max_episode_steps": 9}')
     write_run("ppo", 1, 400, 450, env="Hopper-v5")
