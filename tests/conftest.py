@@ -1,13 +1,17 @@
+import gc
 import os
 import shutil
+import sys
 import tempfile
 
+import jax
 import pytest
 
 pytest.register_assert_rewrite("harness")
 
 
 def pytest_configure(config):
+    gc.set_threshold(50_000)  # With torch and JAX loaded, each full collection has many objects to visit.
     # Many tests compile the same few programs. Workers and child processes inherit this cache.
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         cache = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="plainrl-jax-")
@@ -15,7 +19,10 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Workers share a GPU, if there is one.
     # The networks here are tiny, so compiling costs more than running, and a second thread only gets in the way.
-    os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0 --xla_cpu_multi_thread_eigen=false")
+    flags = "--xla_backend_optimization_level=1 --xla_cpu_multi_thread_eigen=false"
+    if sys.version_info < (3, 12):  # The older emitters compile in a third of the time. Newer JAX has no such flag.
+        flags += " --xla_cpu_use_fusion_emitters=false"
+    os.environ.setdefault("XLA_FLAGS", flags)
     os.environ["WANDB_MODE"] = "offline"
     os.environ["WANDB_ERROR_REPORTING"] = "false"
 
@@ -23,3 +30,11 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def optimize_only_convolutions(request, monkeypatch):
+    """Unoptimised programs compile in half the time, but an Atari update then runs thirty times as long."""
+    disable = "atari" not in request.node.nodeid
+    jax.config.update("jax_disable_most_optimizations", disable)
+    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(disable))  # For child processes.

@@ -72,7 +72,9 @@ def test_lone_copies_train_and_their_saved_agents_play_the_same_in_another_proce
         assert capsys.readouterr().out == line
         (((agent, saved), _),) = loads
         assert agent.updates > 0
-        assert_equal(*(json.loads(json.dumps(state, default=np.ndarray.tolist)) for state in (agent.state(), saved)))
+        ours, theirs = (json.loads(json.dumps(state, default=np.ndarray.tolist)) for state in (agent.state(), saved))
+        # Compared whole, because assert_equal, or pytest's diff, takes many seconds over a list of every weight.
+        assert [part for part in ours | theirs if ours[part] != theirs[part]] == [], script.name
 
 
 # The plumbing is the same text everywhere, so one script stands for each variant of the envs and of replay.

@@ -66,7 +66,7 @@ def with_draws_from(monkeypatch, script, inputs, reports):
         ),
         ("ppo_atari_xla_jax", "SpaceInvaders-v5", 90, {"num_envs": 1, "num_steps": 100, "log_info": ("lives",)}),
     ],
-    ids=["cartpole", "halfcheetah", "spaceinvaders"],
+    ids=["cartpole", "halfcheetah", "atari"],
 )
 def test_a_compiled_run_equals_one_that_resets_at_once(name, env_id, limit, flags, monkeypatch):
     compiled, plain = Script(name), Script(name.replace("_xla", ""))
