@@ -35,6 +35,8 @@ def in_empty_folder(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def optimize_only_convolutions(request, monkeypatch):
     """Unoptimised programs compile in half the time, but an Atari update then runs thirty times as long."""
-    disable = "atari" not in request.node.nodeid
+    script = request.node.callspec.params.get("script") if hasattr(request.node, "callspec") else None
+    convolves = getattr(script, "atari", False) or request.node.get_closest_marker("convolutions")
+    disable = not convolves
     jax.config.update("jax_disable_most_optimizations", disable)
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", str(disable))  # For child processes.

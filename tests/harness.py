@@ -1,15 +1,17 @@
-"""Finds the scripts in algos/ and drives them. All that a test needs to know follows from a script's name."""
+"""Chooses scripts for a test, by what script_table.py says of them, and drives them."""
 
 import ctypes.util
 import dataclasses
 import importlib
 import json
 import os
+import re
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+from script_table import TABLE
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from plainrl.benchmark.flags import command_line
@@ -37,6 +39,8 @@ SMALL = {
 
 @dataclasses.dataclass(frozen=True)
 class Script:
+    """A script's facts and ways to run it. Any other attribute is the script's own, as in `script.Agent`."""
+
     name: str
 
     def __getattr__(self, attribute):
@@ -46,14 +50,18 @@ class Script:
 
     module = property(lambda self: importlib.import_module(f"plainrl.{self.name}"))
     path = property(lambda self: ROOT / "algos" / f"{self.name}.py")
-    algorithm = property(lambda self: self.name.split("_")[0])
-    jax = property(lambda self: self.name.endswith("_jax"))
-    atari = property(lambda self: "_atari" in self.name)
-    xla = property(lambda self: "_xla" in self.name)
+    facts = property(lambda self: TABLE[self.name])
+    algorithm = property(lambda self: self.facts.algorithm.name)
+    actions = property(lambda self: self.facts.algorithm.actions)
+    replay = property(lambda self: self.facts.algorithm.replay)
+    jax = property(lambda self: self.facts.framework == "jax")
+    atari = property(lambda self: self.facts.envs == "atari")
+    xla = property(lambda self: self.facts.compiles is not None)
     general = property(lambda self: not self.atari and not self.xla)  # Takes any back end, so probe envs too.
-    continuous = property(lambda self: self.algorithm in ("ddpg", "td3", "sac"))
-    replay = property(lambda self: self.algorithm not in ("ppo", "sarsa"))
-    twin = property(lambda self: Script(self.name.removesuffix("_jax") if self.jax else self.name + "_jax"))
+    continuous = property(lambda self: "discrete" not in self.actions)  # Takes continuous actions only.
+    twin = property(lambda self: self.facts.twin and Script(self.facts.twin))
+    uncompiled = property(lambda self: self.facts.compiles and Script(self.facts.compiles))
+    loss_tags = property(lambda self: f"{self.facts.algorithm.tags} {self.facts.extra_tags}".split())
 
     def known(self, flags):
         return {name: value for name, value in flags.items() if name in self.Args.__dataclass_fields__}
@@ -119,7 +127,7 @@ class Script:
         return self.forward(agent, "network", observations).max(-1)
 
 
-SCRIPTS = [Script(path.stem) for path in sorted((ROOT / "algos").glob("[a-z]*.py"))]
+SCRIPTS = [Script(name) for name in TABLE]
 
 
 def to_numpy(value):
@@ -134,12 +142,14 @@ def for_scripts(condition=lambda script: True):
     return pytest.mark.parametrize("script", chosen, ids=[script.name for script in chosen])
 
 
+def named(*names):
+    """For a test in which a few scripts stand for the rest."""
+    return pytest.mark.parametrize("script", [Script(name) for name in names], ids=names)
+
+
 def defining(name):
-    return for_scripts(
-        lambda script: any(
-            f"\n{kind} {name}{mark}" in script.path.read_text("utf-8") for kind, mark in (("def", "("), ("class", ":"))
-        )
-    )
+    definition = re.compile(rf"^(def|class) {name}\b", re.MULTILINE)
+    return for_scripts(lambda script: definition.search(script.path.read_text("utf-8")))
 
 
 every_script = for_scripts()
@@ -149,7 +159,7 @@ general_scripts = for_scripts(lambda script: script.general)
 torch_scripts = for_scripts(lambda script: script.general and not script.jax)
 # The plumbing is the same text in every script, so where nothing else is involved one script stands for all.
 PPO = Script("ppo")
-ppo_twins = for_scripts(lambda script: script.name in ("ppo", "ppo_jax"))
+ppo_twins = named("ppo", "ppo_jax")
 
 
 def need_libraries(*names):

@@ -7,10 +7,11 @@ import weakref
 
 import numpy as np
 import pytest
-from harness import Script, curves, defining, spy
+from harness import Script, curves, defining, for_scripts, spy
 from numpy.testing import assert_allclose
 
 XLA = Script("ppo_xla_jax")
+ATARI_XLA = Script("ppo_atari_xla_jax")
 
 
 @defining("masked_mean")
@@ -47,29 +48,29 @@ def with_draws_from(monkeypatch, script, inputs, reports):
 
 
 @pytest.mark.parametrize(
-    ("name", "env_id", "limit", "flags"),
+    ("script", "env_id", "limit", "flags"),
     [
         # Where episodes differ in length, one env and one rollout keep the real steps a rectangle.
         pytest.param(
-            "ppo_xla_jax",
+            XLA,
             "CartPole-v1",
             19,
             {"num_envs": 1, "num_steps": 90, "update_epochs": 40, "target_kl": 0.02, "ent_coef": 0.05},
             marks=pytest.mark.smoke,
         ),
         pytest.param(
-            "ppo_xla_jax",
+            XLA,
             "HalfCheetah-v5",
             5,
             {"num_steps": 12, "num_minibatches": 2, "total_timesteps": 120, "log_info": ("x_position",)},
             marks=pytest.mark.smoke,
         ),
-        ("ppo_atari_xla_jax", "SpaceInvaders-v5", 90, {"num_envs": 1, "num_steps": 100, "log_info": ("lives",)}),
+        (ATARI_XLA, "SpaceInvaders-v5", 90, {"num_envs": 1, "num_steps": 100, "log_info": ("lives",)}),
     ],
     ids=["cartpole", "halfcheetah", "atari"],
 )
-def test_a_compiled_run_equals_one_that_resets_at_once(name, env_id, limit, flags, monkeypatch):
-    compiled, plain = Script(name), Script(name.replace("_xla", ""))
+def test_a_compiled_run_equals_one_that_resets_at_once(script, env_id, limit, flags, monkeypatch):
+    compiled, plain = script, script.uncompiled
     flags = {"total_timesteps": 1, "num_minibatches": 1, "eval_episodes": 2, "save_model": False} | flags
     options = {"max_episode_steps": limit} | ({"frame_skip": 12} if compiled.atari else {})  # Lives in fewer steps.
     flags |= {"env_id": env_id, "env_kwargs": options, "env_backend": "envpool"}
@@ -119,7 +120,7 @@ def test_episodes_of_many_envs_are_logged_singly_across_rollouts():
 
 @pytest.mark.parametrize("env_id", ["LunarLander-v3", "FrozenLake-v1", "MiniGrid-Empty-5x5-v0"])
 def test_other_families_of_env_give_what_stepping_from_python_does(env_id):
-    plain, args = Script("ppo_jax"), XLA.args(env_id=env_id)
+    plain, args = XLA.uncompiled, XLA.args(env_id=env_id)
     with XLA.Envs(args, 1, "test") as envs, plain.Envs(args, 1, "test") as reference:
         assert envs.spaces == reference.spaces
         for action in np.random.default_rng(0).integers(3, size=(100, 1)):
@@ -143,12 +144,11 @@ def test_evaluation_cuts_off_an_endless_episode_and_training_refuses_a_limit_tha
             envs.step(up)
 
 
-@pytest.mark.parametrize("name", ["ppo_xla_jax", "ppo_atari_xla_jax"])
-def test_where_envpool_has_no_xla_the_plain_script_is_named(name, monkeypatch):
-    script = Script(name)
+@for_scripts(lambda script: script.xla)
+def test_where_envpool_has_no_xla_the_plain_script_is_named(script, monkeypatch):
     with script.Envs(args := script.args(), 1, "imports EnvPool"):
         monkeypatch.setattr(sys, "platform", "darwin")
-    with pytest.raises(script.RunError, match=rf"no XLA.*Use {name.replace('_xla', '')}\.py"):
+    with pytest.raises(script.RunError, match=rf"no XLA.*Use {script.uncompiled.name}\.py"):
         script.train(args)
 
 

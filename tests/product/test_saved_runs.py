@@ -26,9 +26,12 @@ def test_every_script_for_vectors_has_a_saved_run():
     assert {script.name for script in SCRIPTS if not script.atari} <= {folder.name for folder in SAVED}
 
 
-@pytest.mark.parametrize("folder", SAVED, ids=lambda folder: f"{folder.parent.name}-{folder.name}")
-def test_a_saved_run_evaluates_as_it_did_and_goes_on_with_all_its_state(folder, capsys, monkeypatch):
-    script, old = Script(folder.name), json.loads((folder / "result.json").read_text())
+@pytest.mark.parametrize(
+    ("script", "folder"),
+    [pytest.param(Script(folder.name), folder, id=f"{folder.parent.name}-{folder.name}") for folder in SAVED],
+)
+def test_a_saved_run_evaluates_as_it_did_and_goes_on_with_all_its_state(script, folder, capsys, monkeypatch):
+    old = json.loads((folder / "result.json").read_text())
     if not script.general:
         need_libraries("EGL", "OpenGL")
     shutil.copytree(folder, "run")

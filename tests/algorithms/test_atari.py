@@ -10,6 +10,7 @@ import pytest
 from harness import PPO, Script, curves, for_scripts, heights, spy
 from numpy.testing import assert_allclose, assert_array_equal
 
+pytestmark = pytest.mark.convolutions
 DQN = Script("dqn_atari")
 
 
@@ -175,7 +176,7 @@ def test_evaluation_explores_as_the_literature_does(script):
     agent = script.Agent(script.args(), script.Spaces((4, 36, 36), 4))
     # A black screen gives equal outputs, so PPO's policy is uniform and the greedy action is the first.
     counts = np.bincount(agent.act(np.zeros((4000, 4, 36, 36), np.uint8)), minlength=4)
-    chance = {"ppo": 1, "dqn": 0.05, "c51": 0.001}[script.algorithm] * 3 / 4
+    chance = script.facts.algorithm.eval_randomness * 3 / 4
     assert counts[1:].sum() == pytest.approx(4000 * chance, abs=3 * np.sqrt(4000 * chance * (1 - chance)))
 
 

@@ -126,7 +126,7 @@ def test_the_actors_step_computes_no_gradient_for_the_critics_weights(script, mo
     assert script.run()["updates"] == len(gradients) == 24
 
 
-@for_scripts(lambda script: script.name in ("td3", "sac"))
+@for_scripts(lambda script: script.algorithm in ("td3", "sac") and not script.jax)
 def test_update_noise_is_fresh_for_each_row_dimension_and_update(script, monkeypatch):
     # The JAX twins are held to the same draws by the parity test.
     draws = spy(monkeypatch, script.module, "smoothed_actions" if script.algorithm == "td3" else "squashed_gaussian")
@@ -150,7 +150,7 @@ def test_the_envs_action_units_change_nothing(script, monkeypatch):
     assert_allclose(runs[2], runs[1], atol=1e-3)
 
 
-@for_scripts(lambda script: script.name in ("ddpg", "td3"))
+@for_scripts(lambda script: script.algorithm in ("ddpg", "td3") and not script.jax)
 def test_warm_up_is_uniform_and_exploration_is_gaussian(script, monkeypatch):
     steps = spy(monkeypatch, script.Envs, "step")
     script.run("Loop", total_timesteps=4000, learning_starts=2000, train_frequency=2000, exploration_noise=0.15)
@@ -180,7 +180,7 @@ def test_a_fixed_temperature_stays_and_its_entropy_is_in_the_value(script):
     )
 
 
-@for_scripts(lambda script: script.general and script.algorithm != "ppo")
+@for_scripts(lambda script: script.general and len(script.actions) == 1)
 def test_unsuitable_actions_are_refused_with_a_script_that_would_do(script):
     with pytest.raises(script.RunError, match=r"Use ppo\.py"):
         script.run("Target", env_kwargs={"low": [0], "high": [np.inf], "best": [1]})

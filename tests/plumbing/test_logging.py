@@ -14,16 +14,6 @@ import pytest
 from harness import PPO, child_environment, curves, for_scripts, heights, torch_scripts
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-TAGS = {
-    "ppo": "value_loss policy_loss entropy old_approx_kl approx_kl clipfrac explained_variance loss",
-    "dqn": "td_loss q_values",
-    "c51": "loss q_values",
-    "sarsa": "td_loss q_values",
-    "ddpg": "qf1_values qf1_loss actor_loss",
-    "td3": "qf1_values qf1_loss actor_loss qf2_values qf2_loss qf_loss",
-    "sac": "qf1_values qf1_loss actor_loss qf2_values qf2_loss qf_loss alpha alpha_loss",
-}
-
 
 @torch_scripts
 def test_episodes_that_end_together_are_each_logged_raw_at_their_own_step(script):
@@ -78,9 +68,7 @@ def test_a_runs_folder(script):
     assert config["versions"][framework] == sys.modules[framework].__version__.split("+")[0]
 
     logged = curves(folder)
-    assert {tag for tag in logged if tag.startswith("losses/")} == {
-        f"losses/{tag}" for tag in TAGS[script.algorithm].split()
-    }
+    assert {tag for tag in logged if tag.startswith("losses/")} == {f"losses/{tag}" for tag in script.loss_tags}
     assert logged["eval/episodic_return"] == [(result["global_step"], np.float32(np.mean(result["eval_returns"])))]
     assert logged["charts/SPS"][-1][1] == np.float32(result["sps"])
     (text,) = EventAccumulator(str(folder)).Reload().Tensors("hyperparameters")

@@ -15,9 +15,9 @@ from harness import (
     SCRIPTS,
     contents,
     curves,
-    for_scripts,
     general_scripts,
     interrupted_run,
+    named,
     ppo_twins,
     repeatable_curves,
     spy,
@@ -54,7 +54,7 @@ def isolated(jax):
     return os.environ | {"PYTHONPATH": "blocked"}
 
 
-@pytest.mark.parametrize("atari", [False, True], ids=["vectors", "atari"])
+@pytest.mark.parametrize("atari", [False, pytest.param(True, marks=pytest.mark.convolutions)], ids=["vectors", "atari"])
 @pytest.mark.parametrize("jax", [False, True], ids=["torch", "jax"])
 def test_lone_copies_train_and_their_saved_agents_play_the_same_in_another_process(jax, atari, capsys, monkeypatch):
     scripts, commands = [script for script in SCRIPTS if (script.jax, script.atari) == (jax, atari)], []
@@ -78,7 +78,7 @@ def test_lone_copies_train_and_their_saved_agents_play_the_same_in_another_proce
 
 
 # The plumbing is the same text everywhere, so one script stands for each variant of the envs and of replay.
-@for_scripts(lambda script: script.name in ("ppo", "sac_jax", "dqn_atari", "ppo_xla_jax"))
+@named("ppo", "sac_jax", "dqn_atari", "ppo_xla_jax")
 def test_a_run_survives_kill_9(script):
     budget = 384 if script.atari else 1600
     flags = {"env_kwargs": {"max_episode_steps": 4}, "total_timesteps": budget, "checkpoint_frequency": 32}

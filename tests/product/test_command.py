@@ -6,10 +6,11 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+from harness import ROOT
 
 from plainrl.__main__ import main
 
-ALGOS = Path(__file__).parent.parent / "algos"
+ALGOS = ROOT / "algos"
 
 
 def run_without(modules, *words):

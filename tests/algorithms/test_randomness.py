@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from harness import PPO, for_scripts, repeatable_curves, spy
+from harness import PPO, for_scripts, ppo_twins, repeatable_curves, spy
 from numpy.testing import assert_equal
 
 
@@ -52,13 +52,13 @@ def test_each_env_draws_its_own_discrete_action(script, monkeypatch):
     assert_independent(explore(script, monkeypatch, "Loop"))
 
 
-@for_scripts(lambda script: script.general and not script.jax and (script.continuous or script.algorithm == "ppo"))
+@for_scripts(lambda script: script.general and not script.jax and "bounded" in script.actions)
 def test_noise_is_independent_across_envs_dimensions_and_time(script, monkeypatch):
     bounds = {"low": [-1] * 3, "high": [1] * 3, "best": [0] * 3}
     assert_independent(explore(script, monkeypatch, "Target", env_kwargs=bounds).reshape(-1, 12))
 
 
-@for_scripts(lambda script: script.name in ("ppo", "ppo_jax"))
+@ppo_twins
 def test_discrete_actions_follow_the_softmax(script):
     agent = script.Agent(script.args(norm_obs=False), script.Spaces(1, 3, "discrete"))
     agent.load(agent.state() | {"learner": scaled(agent.state()["learner"], 12)})

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import ROOT, curves, for_scripts, heights, repeatable_curves
+from harness import ROOT, curves, heights, named, repeatable_curves
 
 from plainrl.__main__ import main
 
@@ -53,7 +53,7 @@ def test_the_how_to_gives_its_curves_its_network_and_its_report():
     assert rows == [("base", "1.0"), ("mine", "1.0")]
 
 
-@for_scripts(lambda script: script.name in ("ppo", "sac_jax"))
+@named("ppo", "sac_jax")
 def test_a_copy_with_flags_of_its_own_trains_twice_in_one_process(script):
     own = "class Args:\n    log_std: float = -0.5\n    demonstrations: Path | None = None\n"
     Path(f"my_{script.name}.py").write_text(script.path.read_text().replace("class Args:\n", own))

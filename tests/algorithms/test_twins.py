@@ -7,36 +7,7 @@ import pytest
 from harness import SCRIPTS, curves, heights, spy
 from numpy.testing import assert_allclose
 
-# Between them, an algorithm's cases take every branch of its update.
-CASES = {
-    "ppo": [
-        {"clip_vloss": True, "ent_coef": 0.05, "learning_rate": 0.01, "clip_coef": 0.05},
-        {"env_id": "Pendulum-v1", "norm_adv": False, "norm_obs": False, "max_grad_norm": 100},
-    ],
-    "dqn": [
-        {"target_network_frequency": 20, "gradient_steps": 2},
-        {
-            "double_q": True,
-            "dueling": True,
-            "tau": 0.3,
-            "target_network_frequency": 40,
-            "max_grad_norm": 0.05,
-            "learning_rate": 0.02,
-        },
-    ],
-    "ppo_atari": [{"env_id": "Skiing-v5", "env_kwargs": {"max_episode_steps": 11}, "total_timesteps": 64}],
-    "dqn_atari": [{"env_id": "Skiing-v5", "target_network_frequency": 20, "total_timesteps": 64, "dueling": True}],
-    "c51_atari": [{"env_id": "Skiing-v5", "target_network_frequency": 20, "total_timesteps": 64}],
-    "c51": [{"target_network_frequency": 20, "n_atoms": 11, "v_min": -1, "v_max": 3}],
-    "sarsa": [{"env_kwargs": {"max_episode_steps": 11}}],
-    "ddpg": [{"tau": 0.1}],
-    "td3": [{"tau": 0.1, "gradient_steps": 3, "policy_noise": 0.5}],
-    "sac": [
-        {"tau": 0.1, "q_lr": 0.01},
-        {"tau": 0.1, "gradient_steps": 3, "policy_frequency": 2, "target_network_frequency": 4, "autotune": False},
-    ],
-}
-TORCH_SCRIPTS = [script for script in SCRIPTS if not script.jax]
+TORCH_TWINS = [script for script in SCRIPTS if script.twin and not script.jax]
 
 
 def torch_weights(agent):
@@ -86,8 +57,8 @@ def start_from(monkeypatch, script, weights):
     ("script", "flags"),
     [
         pytest.param(script, flags, id=f"{script.name}-{number}")
-        for script in TORCH_SCRIPTS
-        for number, flags in enumerate(CASES[script.name])
+        for script in TORCH_TWINS
+        for number, flags in enumerate(script.facts.algorithm.twin_cases)
     ],
 )
 def test_the_same_weights_batches_and_noise_give_the_same_losses_and_weights(script, flags, monkeypatch):
@@ -112,7 +83,7 @@ def test_the_same_weights_batches_and_noise_give_the_same_losses_and_weights(scr
         assert np.linalg.norm(last[path] - jax_last[path]) <= 0.01 * moved, path
 
 
-@pytest.mark.parametrize("script", TORCH_SCRIPTS, ids=lambda script: script.name)
+@pytest.mark.parametrize("script", TORCH_TWINS, ids=lambda script: script.name)
 def test_first_weights_have_the_same_spread(script):
     def agent(script):
         args = script.args(**script.known({"hidden_sizes": (512, 512)}))

@@ -1,31 +1,17 @@
 """Every script must learn the probe envs' true values. Gamma is 0.9 throughout."""
 
 import numpy as np
+import probe_envs
 import pytest
 from harness import for_scripts, general_scripts, spy, torch_scripts
 from numpy.testing import assert_allclose
 
 STATES = np.eye(3)
-REPLAY = {"total_timesteps": 2400, "num_envs": 16, "learning_starts": 400, "batch_size": 64}
-PATIENT = {
-    "ppo": {"total_timesteps": 6000, "num_steps": 16, "update_epochs": 4, "learning_rate": 0.02},
-    "sarsa": {"total_timesteps": 6000, "num_steps": 16, "update_epochs": 4, "learning_rate": 0.01},
-    "dqn": REPLAY | {"target_network_frequency": 32, "learning_rate": 0.02},
-    "c51": REPLAY | {"target_network_frequency": 32, "learning_rate": 0.05, "v_min": -5, "v_max": 15, "n_atoms": 21},
-    "ddpg": REPLAY | {"tau": 0.2, "learning_rate": 0.005, "exploration_noise": 0.3},
-    "td3": REPLAY | {"tau": 0.4, "learning_rate": 0.005, "exploration_noise": 0.3},
-    "sac": REPLAY | {"tau": 0.2, "policy_lr": 0.005, "q_lr": 0.005, "alpha": 1e-4, "autotune": False},
-}
-ATARI_REPLAY = {"total_timesteps": 800, "num_envs": 2, "learning_starts": 40, "batch_size": 8, "anneal_lr": True}
-ATARI = {
-    "ppo": {"total_timesteps": 600, "num_envs": 2, "num_steps": 6, "learning_rate": 0.001, "clip_vloss": False},
-    "dqn": ATARI_REPLAY | {"target_network_frequency": 12, "learning_rate": 0.001},
-    "c51": ATARI_REPLAY | {"target_network_frequency": 12, "learning_rate": 0.01, "v_min": -15, "v_max": 5},
-}
 
 
 def patient(script, **flags):
-    return script.known({"gamma": 0.9, "norm_obs": False, "norm_reward": False}) | PATIENT[script.algorithm] | flags
+    raw = script.known({"gamma": 0.9, "norm_obs": False, "norm_reward": False})
+    return raw | script.facts.algorithm.learning_flags | flags
 
 
 def learned_value(script, **flags):
@@ -35,11 +21,7 @@ def learned_value(script, **flags):
     # EnvPool runs no probe env. But MountainCar and Skiing charge 1 a step, and hardly change in five of them.
     flags |= {"env_id": "MountainCar-v0", "env_kwargs": {"max_episode_steps": 5}}
     if script.atari:
-        flags |= {
-            "env_id": "Skiing-v5",
-            "env_kwargs": {"max_episode_steps": 5, "noop_max": 1},
-            **ATARI[script.algorithm],
-        }
+        flags |= {"env_id": "Skiing-v5", "env_kwargs": {"max_episode_steps": 5, "noop_max": 1}}
     agent = script.trained(**patient(script, **flags))
     with script.Envs(agent.args, 1, "test") as envs:
         return -script.values(agent, envs.observations)
@@ -79,10 +61,8 @@ def test_unusual_spaces(script):
     assert min(script.run("Cue", env_kwargs={"shown_as": "dict"}, **flags)["eval_returns"]) > 0.8
 
 
-@for_scripts(lambda script: script.general and not script.jax and (script.continuous or script.algorithm == "ppo"))
+@for_scripts(lambda script: script.general and not script.jax and "bounded" in script.actions)
 def test_actions_are_rescaled_to_each_dimensions_bounds(script, monkeypatch):
-    import probe_envs
-
     steps = spy(monkeypatch, probe_envs.Target, "step")
     # A slow actor, so that it isn't driven into a corner before the critic has the shape of the reward.
     gentle = {

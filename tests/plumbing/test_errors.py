@@ -1,9 +1,9 @@
 """Bad input ends in a short message that names the cause, and nothing is lost or left behind."""
 
-import dataclasses
 import shutil
 import subprocess
 import sys
+import typing
 from pathlib import Path
 
 import filelock
@@ -54,11 +54,14 @@ def test_bad_flags(words, cause):
 
 @every_script
 def test_every_number_is_checked(script):
-    for field in dataclasses.fields(script.Args):
-        if field.type.startswith(("int", "float")):
-            for value in [np.nan] + [-1] * (field.name not in ("v_min", "v_max")):
-                with pytest.raises(script.RunError, match=f"--{field.name.replace('_', '-')} is {value}"):
-                    script.Args(**{field.name: value})
+    hints = typing.get_type_hints(script.Args)
+    numbers = [name for name, hint in hints.items() if hint in (int, float, int | None, float | None)]
+    assert {"seed", "gamma", "total_timesteps"} < set(numbers)
+    for name in numbers:
+        may_be_negative = name in ("v_min", "v_max")
+        for value in [np.nan] if may_be_negative else [np.nan, -1]:
+            with pytest.raises(script.RunError, match=f"--{name.replace('_', '-')} is {value}"):
+                script.Args(**{name: value})
 
 
 @pytest.mark.parametrize(("module", "flags"), [("envpool", "--env-backend envpool"), ("wandb", "--track")])

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from harness import curves, for_scripts, heights, spy, to_numpy
+from harness import curves, for_scripts, heights, named, spy, to_numpy
 from numpy.testing import assert_allclose, assert_array_equal, assert_equal
 
 sarsa_twins = for_scripts(lambda script: script.algorithm == "sarsa")
@@ -31,7 +31,7 @@ def test_sarsa_values_the_exploring_policy_and_dqn_the_greedy_one(script):
     assert_allclose(values, [[first, first], [0, 1]], atol=0.08)
 
 
-@for_scripts(lambda script: script.name in ("dqn", "sarsa"))
+@named("dqn", "sarsa")
 def test_sarsa_takes_the_safe_path_and_dqn_the_short_one(script):
     # The ledge is worth 0.9 to a greedy walker, and 0.9 * (0.75 - 0.25 * 2) to one who explores.
     ledge, path = {"sarsa": (0.225, 1), "dqn": (0.9, 0)}[script.algorithm]
@@ -97,7 +97,7 @@ def test_the_target_moves_by_tau(script, tau):
         assert_allclose(new, (1 - tau) * old + tau * online, atol=1e-7)
 
 
-@for_scripts(lambda script: script.name in ("dqn", "c51", "sarsa"))
+@named("dqn", "c51", "sarsa")
 def test_epsilon_follows_its_flags(script, monkeypatch):
     steps = spy(monkeypatch, script.Envs, "step")
     flags = {"start_e": 0.9, "end_e": 0.2, "exploration_fraction": 0.25, "learning_rate": 0, "total_timesteps": 4000}
@@ -108,7 +108,7 @@ def test_epsilon_follows_its_flags(script, monkeypatch):
     assert np.bincount(late_actions.flat).min() / late_actions.size == pytest.approx(0.1, abs=0.02)
 
 
-@for_scripts(lambda script: script.name == "c51")
+@named("c51")
 def test_c51s_default_support_covers_the_default_envs_returns(script):
     args = script.Args()
     assert args.v_min <= 0 and args.v_max >= sum(args.gamma**step for step in range(5000)) - 1e-6
