@@ -28,8 +28,11 @@ def mean_with_interval(scores: Sequence[float]) -> Estimate:
 
 def normalize(scores: Sequence[float], everyones: Sequence[float]) -> np.ndarray:
     """0 is the worst run on an env and 1 the best. Where all are equal, all are the best."""
-    worst, best = min(everyones), max(everyones)
-    return (np.array(scores) - worst) / (best - worst) if best > worst else np.ones(len(scores))
+    worst = min(everyones)
+    best = max(everyones)
+    if best == worst:
+        return np.ones(len(scores))
+    return (np.array(scores) - worst) / (best - worst)
 
 
 def pooled_interquartile_mean(*scores: np.ndarray, axis: int = -1) -> np.ndarray:
@@ -56,8 +59,10 @@ def interquartile_mean(scores_by_env: Sequence[np.ndarray]) -> Estimate:
 def smooth(positions: np.ndarray, returns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The mean position and return in each bin that has an episode. Unlike a running mean, this doesn't lag."""
     span = (0, positions.max())  # From 0, so that episodes which end together share a bin.
-    means = stats.binned_statistic(positions, [positions, returns], bins=CURVE_BINS, range=span).statistic
-    return means[0, np.isfinite(means[0])], means[1, np.isfinite(means[0])]
+    bins = stats.binned_statistic(positions, [positions, returns], bins=CURVE_BINS, range=span)
+    mean_positions, mean_returns = bins.statistic
+    occupied = np.isfinite(mean_positions)
+    return mean_positions[occupied], mean_returns[occupied]
 
 
 def mean_curve(curves: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -65,5 +70,6 @@ def mean_curve(curves: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndar
     covered = np.concatenate([positions for positions, _ in curves])
     grid = np.linspace(covered.min(), covered.max(), 2 * CURVE_BINS)
     heights = np.array([np.interp(grid, *curve) for curve in curves])
-    errors = heights.std(0, ddof=1) / np.sqrt(len(curves)) if len(curves) > 1 else np.zeros_like(grid)
-    return grid, heights.mean(0), errors
+    if len(curves) == 1:
+        return grid, heights[0], np.zeros_like(grid)
+    return grid, heights.mean(axis=0), stats.sem(heights, axis=0)

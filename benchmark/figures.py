@@ -13,6 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from plainrl.benchmark.estimates import mean_curve, smooth
+from plainrl.benchmark.event_files import RETURN, SECONDS, STEP
 from plainrl.benchmark.formats import one_line
 from plainrl.benchmark.runs import Cells, Run
 
@@ -43,31 +44,42 @@ def wrapped(name: str) -> str:
 
 
 def time_unit(runs: list[Run]) -> tuple[str, int]:
-    longest = max((run.episodes[-1, 1] for run in runs if len(run.episodes)), default=0)
-    return ("h", 3600) if longest > 3 * 3600 else ("min", 60) if longest > 3 * 60 else ("s", 1)
+    """The name and the seconds of the largest unit of which the longest run took more than three."""
+    longest = max((run.episodes[-1, SECONDS] for run in runs if len(run.episodes)), default=0)
+    for name, seconds in (("h", 3600), ("min", 60)):
+        if longest > 3 * seconds:
+            return name, seconds
+    return "s", 1
 
 
 def draw_cell(axes: Axes, runs: list[Run], column: int, unit: int, look: dict[str, Any]) -> None:
-    curves = []
-    for run in (run for run in runs if len(run.episodes)):
-        curve = smooth(run.episodes[:, column] / unit, run.episodes[:, 2])
+    """The mean of the finished runs, and each of the others alone."""
+    finished_curves = []
+    for run in runs:
+        if not len(run.episodes):
+            continue
+        curve = smooth(run.episodes[:, column] / unit, run.episodes[:, RETURN])
         if run.status == "finished":
-            curves.append(curve)
+            finished_curves.append(curve)
         else:
             axes.plot(*curve, color=look["color"], **UNFINISHED)
-    if curves:
-        positions, means, errors = mean_curve(curves)
+    if finished_curves:
+        positions, means, errors = mean_curve(finished_curves)
         axes.fill_between(positions, means - errors, means + errors, color=look["color"], alpha=0.2, linewidth=0)
-        axes.plot(positions, means, marker="." if positions[0] == positions[-1] else "", **look)
+        single_point = positions[0] == positions[-1]  # A line of no length would be invisible.
+        axes.plot(positions, means, marker="." if single_point else "", **look)
 
 
 def draw_panel(axes: Axes, env: str, runs_of: dict[str, list[Run]], against: str, looks: dict[str, Any]) -> None:
     if against == "steps":
-        column, unit, label = 0, 1, "Environment steps"
+        column = STEP
+        unit = 1
+        label = "Environment steps"
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     else:
-        name, unit = time_unit([run for runs in runs_of.values() for run in runs])
-        column, label = 1, f"Wall-clock time ({name})"
+        column = SECONDS
+        unit_name, unit = time_unit([run for runs in runs_of.values() for run in runs])
+        label = f"Wall-clock time ({unit_name})"
         axes.xaxis.set_major_formatter("{x:g}")
     for variant, runs in runs_of.items():
         draw_cell(axes, runs, column, unit, looks[variant])
@@ -80,33 +92,55 @@ def draw_panel(axes: Axes, env: str, runs_of: dict[str, list[Run]], against: str
 
 def choose_looks(variants: list[str]) -> dict[str, Any]:
     """While there are colours enough, twins have one colour and differ in their dashes."""
-    stems = [re.sub("_xla|_jax", "", variant) for variant in variants]
-    colors = list(dict.fromkeys(stems))
-    places = [(stems[:index].count(stem), colors.index(stem)) for index, stem in enumerate(stems)]
-    if any(dash >= len(DASHES) or color >= len(COLORS) for dash, color in places):
-        places = [divmod(index, len(COLORS)) for index in range(len(variants))]
-    return {name: {"color": COLORS[color], "linestyle": DASHES[dash]} for name, (dash, color) in zip(variants, places)}
+    families: dict[str, list[str]] = {}
+    for variant in variants:
+        families.setdefault(re.sub("_xla|_jax", "", variant), []).append(variant)
+    groups = list(families.values())
+    if len(groups) > len(COLORS) or any(len(group) > len(DASHES) for group in groups):
+        groups = [variants[first :: len(COLORS)] for first in range(len(COLORS))]
+
+    looks = {}
+    for color, group in zip(COLORS, groups):
+        for dashes, variant in zip(DASHES, group):
+            looks[variant] = {"color": color, "linestyle": dashes}
+    return {variant: looks[variant] for variant in variants}  # The legend keeps the suite's order.
+
+
+def draw_legend(figure: Figure, cells: Cells, looks: dict[str, Any]) -> None:
+    """Below the panels, in as few rows as fit."""
+    handles = [Line2D([], [], **look) for look in looks.values()]
+    labels = [wrapped(variant) for variant in looks]
+    drawn_runs = [run for runs in cells.values() for run in runs if len(run.episodes)]
+    if any(run.status != "finished" for run in drawn_runs):
+        handles.append(Line2D([], [], color="0.3", **UNFINISHED))
+        labels.append("failed or unfinished run")
+
+    longest_line = max(len(line) for label in labels for line in label.split("\n"))
+    entry_inches = 0.6 + 0.06 * longest_line
+    entries_in_a_row = max(1, int(figure.get_figwidth() / entry_inches))
+    rows = math.ceil(len(labels) / entries_in_a_row)
+    columns = math.ceil(len(labels) / rows)
+    figure.legend(handles, labels, ncols=columns, loc="upper center", bbox_to_anchor=(0.5, 0), handlelength=2.6)
 
 
 def draw(cells: Cells, against: str) -> Figure:
     envs = list(dict.fromkeys(env for env, _ in cells))
-    looks = choose_looks(list(dict.fromkeys(variant for _, variant in cells)))
+    variants = list(dict.fromkeys(variant for _, variant in cells))
+    looks = choose_looks(variants)
+
     columns = len(envs) if len(envs) <= 3 else math.ceil(math.sqrt(len(envs)))
     rows = math.ceil(len(envs) / columns)
     width = max(2.3 * columns, 3.3 * min(columns, 2))  # Inches: a column of a paper, or its page, up to 3 panels.
-    figure = Figure((width, rows * (2.1 if columns > 2 else 2.4)), layout="constrained")
-    for index, env in enumerate(envs):
-        axes = figure.add_subplot(rows, columns, index + 1, ylabel="" if index % columns else "Training return")
-        draw_panel(axes, env, {variant: runs for (own, variant), runs in cells.items() if own == env}, against, looks)
+    panel_height = 2.1 if columns > 2 else 2.4
+    figure = Figure((width, rows * panel_height), layout="constrained")
 
-    handles, labels = [Line2D([], [], **look) for look in looks.values()], list(map(wrapped, looks))
-    if any(run.status != "finished" and len(run.episodes) for runs in cells.values() for run in runs):
-        handles.append(Line2D([], [], color="0.3", **UNFINISHED))
-        labels.append("failed or unfinished run")
-    longest = max(len(line) for label in labels for line in label.splitlines() or [""])
-    legend_rows = math.ceil(len(labels) / max(1, int(width / (0.6 + 0.06 * longest))))
-    place: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, 0), "handlelength": 2.6}
-    figure.legend(handles, labels, ncols=math.ceil(len(labels) / legend_rows), **place)
+    for index, env in enumerate(envs):
+        axes = figure.add_subplot(rows, columns, index + 1)
+        if index % columns == 0:
+            axes.set_ylabel("Training return")
+        runs_of = {variant: runs for (cell_env, variant), runs in cells.items() if cell_env == env}
+        draw_panel(axes, env, runs_of, against, looks)
+    draw_legend(figure, cells, looks)
     return figure
 
 

@@ -6,20 +6,30 @@ import re
 from pathlib import Path
 from typing import Any
 
+# Written by a script.
+CONFIG = "config.json"
+RESULT = "result.json"
+STATUS = "run-status.json"  # Scripts of version 0.1 don't write it.
+# Written by the sweep.
 JOB = "job.json"  # A run's names as the suite spelt them. It is there before the run starts.
 LOG = "log.txt"
 FAILURE = "exit-status.txt"  # There only while the run's latest start has ended in failure.
 REPORT = "report"
 # Windows keeps all but the first for devices.
 RESERVED = re.compile(rf"{REPORT}|(con|prn|aux|nul|com\d|lpt\d)(\..*)?", re.IGNORECASE)
+MAX_NAME_LENGTH = 60
+LOG_TAIL_BYTES = 4096
 
 
 def folder_name(name: str) -> str:
     """A name that is legal everywhere. One that had to change gets a hash, so two can't become one."""
-    safe = re.sub(r"[^\w.-]", "_", name)[:60].strip(".").lstrip("-")
+    safe = re.sub(r"[^\w.-]", "_", name)[:MAX_NAME_LENGTH]
+    safe = safe.strip(".")  # A dot in front hides a folder, and Windows drops one at the end.
+    safe = safe.lstrip("-")  # A command would take it for a flag.
     if safe and safe == name and not RESERVED.fullmatch(safe):
         return safe
-    return f"{safe.replace('.', '_')}_{hashlib.sha256(name.encode()).hexdigest()[:6]}"
+    digest = hashlib.sha256(name.encode()).hexdigest()[:6]
+    return f"{safe.replace('.', '_')}_{digest}"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -36,8 +46,11 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 def log_tail(folder: Path, count: int) -> list[str]:
     """The log's last lines. Each redrawing of the progress bar counts as one."""
-    if not (folder / LOG).exists():
+    path = folder / LOG
+    if not path.exists():
         return []
-    with (folder / LOG).open("rb") as file:
-        file.seek(max(0, (folder / LOG).stat().st_size - 4096))
-        return [line for line in file.read().decode(errors="replace").splitlines() if line.strip()][-count:]
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - LOG_TAIL_BYTES))
+        tail = file.read().decode(errors="replace")
+    lines = [line for line in tail.splitlines() if line.strip()]
+    return lines[-count:]

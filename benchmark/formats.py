@@ -23,6 +23,8 @@ LATEX_ESCAPES = str.maketrans(
         "±": r"$\pm$",
     }
 )
+# An underscore inside a word starts no emphasis, and ppo_jax should be readable in the source too.
+MARKDOWN_SPECIAL = re.compile(r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])")
 
 
 class Figures(str):
@@ -41,39 +43,66 @@ def one_line(text: str) -> str:
 
 
 def markdown_text(text: str) -> str:
-    # An underscore inside a word starts no emphasis, and ppo_jax should be readable in the source too.
-    special = r"[\\`*\[\]<>|&~$]|(?<![^\W_])_|_(?![^\W_])"
-    return text if isinstance(text, Figures) else re.sub(special, r"\\\g<0>", one_line(text))
+    if isinstance(text, Figures):
+        return text
+    return MARKDOWN_SPECIAL.sub(r"\\\g<0>", one_line(text))
 
 
 def latex_text(text: str) -> str:
     escaped = one_line(text).translate(LATEX_ESCAPES)
-    return escaped.replace("-", "$-$") if isinstance(text, Figures) else re.sub("-(?=-)", "-{}", escaped)
+    if isinstance(text, Figures):
+        return escaped.replace("-", "$-$")
+    return re.sub("-(?=-)", "-{}", escaped)  # Two hyphens would join into a dash.
 
 
 def alignments(table: Table) -> list[str]:
-    columns = ([row[index] for row in table.rows] for index in range(len(table.header)))
-    return ["r" if any(isinstance(cell, Figures) for cell in column) else "l" for column in columns]
+    """`r` for each column that has numbers, and `l` for the others."""
+    sides = []
+    for column in range(len(table.header)):
+        has_numbers = any(isinstance(row[column], Figures) for row in table.rows)
+        sides.append("r" if has_numbers else "l")
+    return sides
+
+
+def markdown_row(cells: list[str]) -> str:
+    return "| " + " | ".join(map(markdown_text, cells)) + " |"
 
 
 def markdown(table: Table) -> str:
     rule = ["--:" if side == "r" else "---" for side in alignments(table)]
-    lines = [f"| {' | '.join(map(markdown_text, row))} |" for row in (table.header, rule, *table.rows)]
+    lines = [markdown_row(row) for row in (table.header, rule, *table.rows)]
     return "\n".join([f"## {table.title}", "", table.caption, "", *lines, ""])
 
 
+def latex_row(cells: list[str]) -> str:
+    return " & ".join(map(latex_text, cells)) + r" \\"
+
+
 def latex(table: Table) -> str:
-    header, *rows = (" & ".join(map(latex_text, row)) + r" \\" for row in (table.header, *table.rows))
-    opening = [f"% {table.caption}", r"% Needs \usepackage{booktabs}."]
-    opening += [rf"\begin{{tabular}}{{{''.join(alignments(table))}}}", r"\toprule", header, r"\midrule"]
-    return "\n".join([*opening, *rows, r"\bottomrule", r"\end{tabular}", ""])
+    lines = [
+        f"% {table.caption}",
+        r"% Needs \usepackage{booktabs}.",
+        r"\begin{tabular}{" + "".join(alignments(table)) + "}",
+        r"\toprule",
+        latex_row(table.header),
+        r"\midrule",
+        *map(latex_row, table.rows),
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
+    return "\n".join(lines) + "\n"
 
 
 def spreadsheet_cell(value: Any) -> Any:
     """An apostrophe stops a spreadsheet from running a name as a formula."""
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
+    if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")):
+        return f"'{value}"
+    return value
 
 
 def write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
     with path.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
-        csv.writer(file).writerows([rows[0].keys(), *(map(spreadsheet_cell, row.values()) for row in rows)])
+        writer = csv.writer(file)
+        writer.writerow(rows[0].keys())
+        for row in rows:
+            writer.writerow(map(spreadsheet_cell, row.values()))

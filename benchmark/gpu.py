@@ -20,10 +20,26 @@ WORK: dict[str, dict[str, Any]] = {
     "dqn": CASES["dqn-cartpole"]["flags"],
     "c51": {"total_timesteps": 16_000, "learning_starts": 1000},
     "sarsa": {"total_timesteps": 40_000},
-    **{name: CASES[f"{name}-halfcheetah"]["flags"] for name in ("ddpg", "td3", "sac")},
+    "ddpg": CASES["ddpg-halfcheetah"]["flags"],
+    "td3": CASES["td3-halfcheetah"]["flags"],
+    "sac": CASES["sac-halfcheetah"]["flags"],
     "ppo_atari": {"total_timesteps": 8192},
-    **dict.fromkeys(["dqn_atari", "c51_atari"], CASES["dqn-breakout"]["flags"]),
+    "dqn_atari": CASES["dqn-breakout"]["flags"],
+    "c51_atari": CASES["dqn-breakout"]["flags"],
 }
+
+
+def entrants_for(name: str) -> dict[str, dict[str, Any]]:
+    """A torch script, eager and compiled, and its JAX twins."""
+    work = WORK[name] | {"cores": None}
+    entrants = {
+        name: work | {"name": name},
+        f"{name} --compile": work | {"name": name, "compile": True},
+    }
+    for twin in (f"{name}_jax", f"{name}_xla_jax"):
+        if (ROOT / "algos" / f"{twin}.py").exists():
+            entrants[twin] = work | {"name": twin}
+    return entrants
 
 
 def main(scripts: tuple[str, ...] = tuple(WORK), repeats: int = 1, tests: bool = True) -> None:
@@ -34,20 +50,17 @@ def main(scripts: tuple[str, ...] = tuple(WORK), repeats: int = 1, tests: bool =
         repeats: Turns that each entrant takes.
         tests: Run the tests first.
     """
-    if unknown := set(scripts) - WORK.keys():
+    unknown = set(scripts) - WORK.keys()
+    if unknown:
         sys.exit(f"No such script: {', '.join(unknown)}. Choose from {', '.join(WORK)}.")
     if not shutil.which("nvidia-smi"):
         sys.exit("This needs an NVIDIA GPU and its driver: nvidia-smi was not found.")
     subprocess.run(["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"], check=True)
-    status = subprocess.run([sys.executable, "-m", "pytest", "-m", "gpu"], cwd=ROOT).returncode if tests else 0
+    status = 0
+    if tests:
+        status = subprocess.run([sys.executable, "-m", "pytest", "-m", "gpu"], cwd=ROOT).returncode
     for name in scripts:
-        twins = [twin for twin in (f"{name}_jax", f"{name}_xla_jax") if (ROOT / "algos" / f"{twin}.py").exists()]
-        entrants: dict[str, dict[str, Any]] = {
-            name: {"name": name},
-            f"{name} --compile": {"name": name, "compile": True},
-        }
-        entrants |= {twin: {"name": twin} for twin in twins}
-        race(name, {label: WORK[name] | own | {"cores": None} for label, own in entrants.items()}, [name], repeats)
+        race(name, entrants_for(name), baselines=[name], repeats=repeats)
     sys.exit(status)
 
 

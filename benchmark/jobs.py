@@ -14,7 +14,8 @@ from typing import Any
 import filelock
 import psutil
 
-from plainrl.benchmark.folders import FAILURE, LOG, log_tail, read_json
+from plainrl.benchmark.folders import FAILURE, LOG, RESULT, STATUS, log_tail, read_json
+from plainrl.benchmark.progress import recorded_error
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,15 +38,35 @@ class Job:
 
     @property
     def finished(self) -> bool:
-        return read_json(self.folder / "result.json").get("global_step", 0) >= self.total_timesteps
+        return read_json(self.folder / RESULT).get("global_step", 0) >= self.total_timesteps
 
     @property
     def failed(self) -> bool:
         return (self.folder / FAILURE).exists() and not self.finished
 
     def failure(self) -> str:
-        heading = f"{self} failed with status {(self.folder / FAILURE).read_text()}. The end of {self.folder / LOG}:"
-        return heading + "\n" + textwrap.indent("\n".join(log_tail(self.folder, 12)), "    ")
+        heading = f"{self} failed with status {(self.folder / FAILURE).read_text()}."
+        reason = recorded_error(self.folder)
+        if reason:
+            heading += f" Its output is in {self.folder / LOG}."
+        else:
+            heading += f" The end of {self.folder / LOG}:"
+            reason = "\n".join(log_tail(self.folder, 12))
+        return heading + "\n" + textwrap.indent(reason, "    ")
+
+    def launch(self, variables: dict[str, str], **options: Any) -> subprocess.Popen[bytes]:
+        import_paths = [*self.import_paths, os.environ.get("PYTHONPATH", "")]
+        python_variables = {
+            "PYTHONPATH": os.pathsep.join(path for path in import_paths if path),
+            "PYTHONUNBUFFERED": "1",  # So that the log is whole after a kill.
+            "PYTHONUTF8": "1",
+        }
+        environment = os.environ | variables | python_variables
+        with (self.folder / LOG).open("a", encoding="utf-8") as log:
+            print(f"\n$ {shlex.join(self.command)}", file=log, flush=True)
+            return subprocess.Popen(
+                self.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=environment, **options
+            )
 
     @contextlib.contextmanager
     def running(self, variables: dict[str, str], **options: Any) -> Iterator[subprocess.Popen[bytes]]:
@@ -53,14 +74,10 @@ class Job:
         with filelock.FileLock(self.folder / ".job.lock", blocking=False):
             # The script's own lock: it is held by a run that was started by hand, or has outlived its sweep.
             with filelock.FileLock(self.folder / ".lock", blocking=False):
+                # These tell of the previous start, and would be taken for this one's if it failed early.
                 (self.folder / FAILURE).unlink(missing_ok=True)
-            paths = os.pathsep.join(filter(None, [*self.import_paths, os.environ.get("PYTHONPATH")]))
-            variables = os.environ | variables | {"PYTHONPATH": paths, "PYTHONUNBUFFERED": "1", "PYTHONUTF8": "1"}
-            with (self.folder / LOG).open("a", encoding="utf-8") as log:
-                print(f"\n$ {shlex.join(self.command)}", file=log, flush=True)
-                process = subprocess.Popen(
-                    self.command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=variables, **options
-                )
+                (self.folder / STATUS).unlink(missing_ok=True)
+            process = self.launch(variables, **options)
             try:
                 yield process
             finally:

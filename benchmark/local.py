@@ -16,11 +16,13 @@ import filelock
 import psutil
 from tqdm import tqdm
 
-from plainrl.benchmark.folders import LOG, log_tail
+from plainrl.benchmark.folders import LOG
 from plainrl.benchmark.jobs import Job
+from plainrl.benchmark.progress import Progress
 
 CAN_PIN = hasattr(psutil.Process, "cpu_affinity")  # macOS can't.
 WORKERS_FOR_EACH_GPU = 4  # Every worker holds a CUDA context, so one for each core could fill the card.
+STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")  # By name, because Windows has no SIGHUP.
 
 
 class Share(NamedTuple):
@@ -30,13 +32,20 @@ class Share(NamedTuple):
     def variables(self) -> dict[str, str]:
         # JAX would otherwise take three quarters of a GPU that it has to share.
         defaults = {"OMP_NUM_THREADS": str(len(self.cores)), "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-        return defaults | os.environ | ({"CUDA_VISIBLE_DEVICES": self.gpu} if self.gpu else {})
+        variables = defaults | os.environ
+        if self.gpu:
+            variables["CUDA_VISIBLE_DEVICES"] = self.gpu
+        return variables
 
 
 class Active(NamedTuple):
     job: Job
     process: subprocess.Popen[bytes]
-    stack: contextlib.ExitStack
+    stack: contextlib.ExitStack  # Closing it ends the process, and lets go of the run's lock.
+    progress: Progress
+
+    def fraction_done(self) -> float:
+        return min(1, self.progress.steps() / self.job.total_timesteps)
 
 
 def visible_gpus() -> list[str]:
@@ -50,16 +59,22 @@ def visible_gpus() -> list[str]:
 
 def share_out(cores: list[int], gpus: list[str], workers: int) -> list[Share]:
     """No two workers have a core in common, until there are more workers than cores."""
-    return [
-        Share(cores[index % len(cores) :: workers], gpus[index % len(gpus)] if gpus else None)
-        for index in range(workers)
-    ]
+    shares = []
+    for worker in range(workers):
+        first_core = worker % len(cores)
+        gpu = gpus[worker % len(gpus)] if gpus else None
+        shares.append(Share(cores[first_core::workers], gpu))
+    return shares
 
 
-def fraction_done(job: Job) -> float:
-    """From the script's own progress bar."""
-    steps = re.search(rf"(\d+)/{job.total_timesteps} \[", "".join(log_tail(job.folder, 1)))
-    return int(steps[1]) / job.total_timesteps if steps else 0
+def choose_shares(workers: int | None, job_count: int) -> list[Share]:
+    cores = psutil.Process().cpu_affinity() if CAN_PIN else list(range(os.cpu_count() or 1))
+    gpus = visible_gpus()
+    if not workers:
+        workers = len(cores)
+        if gpus:
+            workers = min(workers, WORKERS_FOR_EACH_GPU * len(gpus))
+    return share_out(cores, gpus, min(workers, job_count))
 
 
 @contextlib.contextmanager
@@ -68,7 +83,8 @@ def noting_stop_signals() -> Iterator[list[int]]:
     received: list[int] = []
     with contextlib.ExitStack() as stack:
         for number in signal.Signals:
-            if number.name in ("SIGINT", "SIGTERM", "SIGHUP") and signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            # A signal that is ignored, as under nohup, stays so.
+            if number.name in STOP_SIGNALS and signal.getsignal(number) != signal.SIG_IGN:
                 previous = signal.signal(number, lambda caught, _: received.append(caught))
                 stack.callback(signal.signal, number, previous)
         yield received
@@ -84,33 +100,43 @@ def start(job: Job, share: Share) -> Active | None:
             process = stack.enter_context(job.running(share.variables(), start_new_session=True))
             if CAN_PIN:
                 psutil.Process(process.pid).cpu_affinity(share.cores)
-            return Active(job, process, stack.pop_all())
+            return Active(job, process, stack.pop_all(), Progress(job.folder))
     return None
 
 
+def progress_bar(job_count: int) -> tqdm:
+    return tqdm(
+        desc="starting",
+        total=job_count,
+        bar_format="{percentage:3.0f}%|{bar}| {desc} [{elapsed}<{remaining}]",
+        mininterval=1 if sys.stderr.isatty() else 30,  # A log file keeps every redrawing.
+        miniters=0,
+        smoothing=0,
+    )
+
+
 def run_locally(jobs: list[Job], workers: int | None) -> None:
-    cores = psutil.Process().cpu_affinity() if CAN_PIN else list(range(os.cpu_count() or 1))
-    gpus = visible_gpus()
-    workers = workers or min(len(cores), WORKERS_FOR_EACH_GPU * len(gpus) or len(cores))
-    shares, waiting, failures = share_out(cores, gpus, min(workers, len(jobs))), collections.deque(jobs), 0
-    active: dict[int, Active] = {}
-    layout = "{percentage:3.0f}%|{bar}| {desc} [{elapsed}<{remaining}]"
-    interval = 1 if sys.stderr.isatty() else 30
-    bar = tqdm(desc="starting", total=len(jobs), bar_format=layout, mininterval=interval, miniters=0, smoothing=0)
-    with noting_stop_signals() as stops, bar, contextlib.ExitStack() as cleanup:
+    shares = choose_shares(workers, len(jobs))
+    waiting = collections.deque(jobs)
+    active: dict[int, Active] = {}  # By worker.
+    failures = 0
+    with noting_stop_signals() as stops, progress_bar(len(jobs)) as bar, contextlib.ExitStack() as cleanup:
         while (waiting or active) and not stops:
             for worker, share in enumerate(shares):
                 if worker in active and active[worker].process.poll() is not None:
-                    job, _, stack = active.pop(worker)
-                    stack.close()
-                    if job.failed:
+                    run = active.pop(worker)
+                    run.stack.close()
+                    if run.job.failed:
                         failures += 1
-                        bar.write(f"{job} failed: see {job.folder / LOG}", file=sys.stderr)
+                        bar.write(f"{run.job} failed: see {run.job.folder / LOG}", file=sys.stderr)
                 while worker not in active and waiting:
-                    if started := start(waiting.popleft(), share):
+                    started = start(waiting.popleft(), share)
+                    if started:
                         active[worker] = started
                         cleanup.push(started.stack)
+
             ended = len(jobs) - len(waiting) - len(active)
+            under_way = sum(run.fraction_done() for run in active.values())
             bar.desc = f"{ended}/{len(jobs)} runs ended, {failures} failed, {len(active)} running"
-            bar.update(min(len(jobs), ended + sum(fraction_done(run.job) for run in active.values())) - bar.n)
+            bar.update(min(len(jobs), ended + under_way) - bar.n)
             time.sleep(0.2)

@@ -8,97 +8,10 @@
 #     "stable-baselines3==2.9.2",
 # ]
 # ///
-"""Train Stable-Baselines3 or SBX on the work that plainrl's flags describe, and print its steady steps/s.
+"""Another name for peers/stable_baselines.py. uv reads dependencies only from the file that it is given."""
 
-It knows PPO, DQN, SAC, TD3 and DDPG. With `eval_episodes` among the flags, it also prints greedy returns.
+import runpy
+from pathlib import Path
 
-speed.py runs this with `uv run --script`, which keeps the peers out of the project's lock.
-
-    uv run --script benchmark/peer_baselines.py sb3 ppo '{"env_id": "CartPole-v1", ...}'
-"""
-
-import importlib
-import json
-import sys
-import time
-from types import SimpleNamespace
-from typing import Any
-
-import numpy as np
-from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.env_util import make_atari_env, make_vec_env
-from stable_baselines3.common.evaluation import evaluate_policy
-from stable_baselines3.common.noise import NormalActionNoise
-from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
-
-# For flags that a case leaves out.
-DEFAULTS = {"seed": 1, "num_envs": 1, "learning_rate": 1e-3, "gamma": 0.99, "gae_lambda": 0.95, "eval_episodes": 0}
-DEFAULTS |= {"norm_obs": False, "zoo_schedules": False}
-
-
-class Stopwatch(BaseCallback):
-    """Starts after the first updates, as charts/SPS does, so that start-up and compilation are left out."""
-
-    start: tuple[int, float] | None = None
-
-    def _on_rollout_start(self) -> None:
-        if not self.start and self.model._n_updates > 1:
-            self.start = self.model.num_timesteps, time.perf_counter()
-
-    def _on_step(self) -> bool:
-        return True
-
-    def steps_per_second(self) -> float:
-        assert self.start, "The run was too short for a second update."
-        return (self.model.num_timesteps - self.start[0]) / (time.perf_counter() - self.start[1])
-
-
-def make_envs(flags: SimpleNamespace) -> Any:
-    if flags.env_id == "Breakout-v5":  # The same game and preprocessing, as SB3 ships them.
-        return VecFrameStack(make_atari_env("ale_py:BreakoutNoFrameskip-v4", flags.num_envs, flags.seed), 4)
-    envs = make_vec_env(flags.env_id, flags.num_envs, flags.seed)
-    return VecNormalize(envs) if flags.norm_obs else envs
-
-
-def settings(algorithm: str, flags: SimpleNamespace, envs: Any) -> dict[str, Any]:
-    def named(*names: str) -> dict[str, Any]:
-        return {name: getattr(flags, name) for name in names}
-
-    if algorithm == "ppo":
-        batch_size = flags.num_envs * flags.num_steps // flags.num_minibatches
-        shape = {"n_steps": flags.num_steps, "batch_size": batch_size, "n_epochs": flags.update_epochs}
-        zoo = {"learning_rate": lambda left: left * flags.learning_rate, "clip_range": lambda left: left * 0.2}
-        clipping = zoo if flags.zoo_schedules else {"clip_range_vf": 0.2}
-        return named("learning_rate", "ent_coef", "gamma", "gae_lambda") | shape | clipping
-    replay = named("learning_rate", "batch_size", "learning_starts")
-    if algorithm == "dqn":
-        schedules = {"train_freq": flags.train_frequency, "target_update_interval": flags.target_network_frequency}
-        return (
-            replay | named("buffer_size", "exploration_fraction") | schedules | {"exploration_final_eps": flags.end_e}
-        )
-    if algorithm == "sac":
-        return replay | {"ent_coef": "auto_0.2"}
-    zeros = np.zeros(envs.action_space.shape)
-    return replay | {"action_noise": NormalActionNoise(zeros, zeros + 0.1)}
-
-
-def main() -> None:
-    library, algorithm = sys.argv[1:3]
-    widths = {"hidden_sizes": [64, 64] if algorithm == "ppo" else [256, 256]}
-    flags = SimpleNamespace(**DEFAULTS | widths | json.loads(sys.argv[3]))
-    learner = getattr(importlib.import_module({"sb3": "stable_baselines3", "sbx": "sbx"}[library]), algorithm.upper())
-    envs, stopwatch = make_envs(flags), Stopwatch()
-    policy, network = (
-        ("CnnPolicy", {}) if isinstance(envs, VecFrameStack) else ("MlpPolicy", {"net_arch": flags.hidden_sizes})
-    )
-    model = learner(policy, envs, policy_kwargs=network, seed=flags.seed, **settings(algorithm, flags, envs))
-    model.learn(flags.total_timesteps, stopwatch)
-    result = {"global_step": model.num_timesteps, "sps": stopwatch.steps_per_second()}
-    if flags.eval_episodes:
-        returns, _ = evaluate_policy(model, envs, flags.eval_episodes, return_episode_rewards=True)
-        result["eval_returns"] = list(map(float, returns))
-    print(json.dumps(result))
-
-
-if __name__ == "__main__":
-    main()
+# By its path, because plainrl is not installed in the environment that uv makes for a peer.
+globals().update(runpy.run_path(str(Path(__file__).parent / "peers" / "stable_baselines.py"), run_name=__name__))

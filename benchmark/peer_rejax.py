@@ -5,38 +5,10 @@
 #     "rejax==0.1.3",
 # ]
 # ///
-"""Train Rejax's PPO on the work that plainrl's flags describe, and print its steps/s.
+"""Another name for peers/rejax_ppo.py. uv reads dependencies only from the file that it is given."""
 
-Its env is rewritten in JAX and it logs nothing, so it is a reference for what one compiled program can reach.
+import runpy
+from pathlib import Path
 
-    uv run --script benchmark/peer_rejax.py rejax ppo '{"env_id": "CartPole-v1", ...}'
-"""
-
-import json
-import sys
-import time
-
-import jax
-import rejax
-
-
-def main() -> None:
-    flags = json.loads(sys.argv[3])
-    steps = flags["total_timesteps"]
-    learner = rejax.PPO.create(
-        env=flags["env_id"],
-        total_timesteps=steps,
-        eval_freq=steps,
-        num_epochs=flags["update_epochs"],
-        agent_kwargs={"hidden_layer_sizes": flags["hidden_sizes"], "activation": "tanh"},
-        **{name: flags[name] for name in ("num_envs", "num_steps", "num_minibatches", "learning_rate", "ent_coef")},
-    ).replace(eval_callback=lambda *_: ())
-    key = jax.random.PRNGKey(flags["seed"])
-    train = jax.jit(learner.train).lower(key).compile()
-    started = time.perf_counter()
-    jax.block_until_ready(train(key))
-    print(json.dumps({"global_step": steps, "sps": steps / (time.perf_counter() - started)}))
-
-
-if __name__ == "__main__":
-    main()
+# By its path, because plainrl is not installed in the environment that uv makes for a peer.
+globals().update(runpy.run_path(str(Path(__file__).parent / "peers" / "rejax_ppo.py"), run_name=__name__))

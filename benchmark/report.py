@@ -43,7 +43,8 @@ def write_report(cells: Cells, root: Path) -> None:
     (folder / "report.md").write_text("\n".join(["# Report\n", *sections, CURVES]), "utf-8")
     formats.write_csv(folder / "runs.csv", tables.tidy_rows(cells, root))
 
-    envs, variants = (len(set(names)) for names in zip(*cells))
+    envs = len({env for env, _ in cells})
+    variants = len({variant for _, variant in cells})
     if envs > figures.MAX_ENVS or variants > figures.MAX_VARIANTS:
         sys.exit(
             f"error: The tables are in {folder}, but a figure takes at most {figures.MAX_VARIANTS} variants and"
@@ -61,7 +62,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     root = tyro.cli(Options, args=argv, description=__doc__).folder
     if not root.is_dir():
         sys.exit(f"error: {root} is not a folder.")
-    if not (cells := read_cells(root)):
+    cells = read_cells(root)
+    if not cells:
         sys.exit(f"error: There is no run in {root}, or in any folder below it.")
     try:
         write_report(cells, root)

@@ -45,8 +45,9 @@ def make_executor(suite: Suite, out: Path) -> submitit.SlurmExecutor:
     executor = submitit.SlurmExecutor(out / ".slurm", max_num_timeout=MAX_TIMEOUTS)
     executor.update_parameters(**DEFAULTS)
     for key, (value, place) in suite.slurm.items():
-        # sbatch would take "04:00:00", but submitit would fail on it hours later, when it came to requeue.
-        require(key != "time" or (type(value) is int and value > 0), place, "This must be a whole number of minutes.")
+        if key == "time":
+            # sbatch would take "04:00:00", but submitit would fail on it hours later, when it came to requeue.
+            require(type(value) is int and value > 0, place, "This must be a whole number of minutes.")
         texts = value.values() if isinstance(value, dict) else [value]
         require(not any("\n" in str(text) for text in texts), place, "This must be on one line.")
         try:
@@ -63,10 +64,14 @@ def queued_ids() -> set[str]:
     return set(listing.stdout.split())
 
 
+def is_queued(job: Job, queued: set[str]) -> bool:
+    record = job.folder / JOB_ID
+    return record.exists() and record.read_text() in queued
+
+
 def submit(jobs: list[Job], executor: submitit.SlurmExecutor) -> None:
     queued = queued_ids()
-    records = [job.folder / JOB_ID for job in jobs]
-    due = [job for job, record in zip(jobs, records) if not (record.exists() and record.read_text() in queued)]
+    due = [job for job in jobs if not is_queued(job, queued)]
     for job in due:
         if job.failed:
             print(job.failure(), file=sys.stderr)
@@ -78,5 +83,6 @@ def submit(jobs: list[Job], executor: submitit.SlurmExecutor) -> None:
             raise SweepError(f"sbatch refused the jobs. Check the suite's [slurm] table. {error}") from error
         for job, handle in zip(batch, handles):
             (job.folder / JOB_ID).write_text(handle.job_id)
-        print(f"Slurm job {handles[0].job_id.partition('_')[0]}")
+        array_id = handles[0].job_id.partition("_")[0]
+        print(f"Slurm job {array_id}")
     print(f"{len(due)} submitted, {len(jobs) - len(due)} already in the queue.")

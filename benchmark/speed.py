@@ -25,7 +25,7 @@ from plainrl.benchmark.flags import command_line
 
 HERE = Path(__file__).parent
 CASES = tomllib.loads((HERE / "speed.toml").read_text("utf-8"))
-PEERS = {"sb3": "peer_baselines.py", "sbx": "peer_baselines.py", "rejax": "peer_rejax.py"}
+PEERS = {"sb3": "peers/stable_baselines.py", "sbx": "peers/stable_baselines.py", "rejax": "peers/rejax_ppo.py"}
 ENVS_ALONE = ("gymnasium", "envpool")
 
 
@@ -54,70 +54,104 @@ def command(name: str, algorithm: str, flags: dict[str, Any], folder: str) -> li
     return [sys.executable, "-m", f"plainrl.{name}", *command_line(quiet | flags)]
 
 
-def time_once(algorithm: str, name: str, cores: int | None = 1, **flags: Any) -> Timing:
-    """`cores` confines the process to that many cores and hides every GPU. None does neither."""
-    chosen = sorted(os.sched_getaffinity(0))[-(cores or 0) :]
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as errors:
-        words = ["taskset", "--cpu-list", ",".join(map(str, chosen)), *command(name, algorithm, flags, folder)]
-        variables = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": str(cores)} if cores else {}
+def run_measured(name: str, words: list[str], variables: dict[str, str]) -> tuple[str, float, float]:
+    """A command's output, its seconds and its peak megabytes. Exits if it fails."""
+    with tempfile.TemporaryFile("w+") as errors:
         started = time.perf_counter()
-        with subprocess.Popen(
-            words, stdout=subprocess.PIPE, stderr=errors, text=True, env=os.environ | variables
-        ) as process:
+        with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=errors, text=True, env=variables) as process:
             assert process.stdout
             output = process.stdout.read()
-            _, status, usage = os.wait4(process.pid, 0)
+            _, status, usage = os.wait4(process.pid, 0)  # Popen's own wait doesn't give the memory.
         seconds = time.perf_counter() - started
         if status:
             errors.seek(0)
             sys.exit(f"{name} failed:\n{errors.read()}")
+    return output, seconds, usage.ru_maxrss / 1024
+
+
+def time_once(algorithm: str, name: str, cores: int | None = 1, **flags: Any) -> Timing:
+    """`cores` confines the process to that many cores and hides every GPU. None does neither."""
+    allowed_cores = sorted(os.sched_getaffinity(0))
+    variables = dict(os.environ)
+    if cores:
+        allowed_cores = allowed_cores[-cores:]
+        variables |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": str(cores)}
+    pinning = ["taskset", "--cpu-list", ",".join(map(str, allowed_cores))]
+
+    with tempfile.TemporaryDirectory() as folder:
+        words = pinning + command(name, algorithm, flags, folder)
+        output, seconds, peak_megabytes = run_measured(name, words, variables)
         saved = Path(folder, "result.json")
-        result = json.loads(saved.read_text() if saved.exists() else output.splitlines()[-1])
-    start_up = seconds - (result["global_step"] - flags.get("learning_starts", 0)) / result["sps"]
+        # A script saves its result, and a peer prints it last.
+        result_json = saved.read_text() if saved.exists() else output.splitlines()[-1]
+    result = json.loads(result_json)
+
+    steady_steps = result["global_step"] - flags.get("learning_starts", 0)
+    start_up = seconds - steady_steps / result["sps"]
     eval_return = statistics.fmean(result.get("eval_returns") or [math.nan])
-    return Timing(result["sps"], seconds, start_up, usage.ru_maxrss / 1024, eval_return)
+    return Timing(result["sps"], seconds, start_up, peak_megabytes, eval_return)
+
+
+def median_timing(turns: list[Timing]) -> Timing:
+    return Timing(*(statistics.median(values) for values in zip(*turns)))
+
+
+def table_row(label: str, turns: list[Timing], baseline_rates: dict[str, float]) -> dict[str, str]:
+    """An entrant's cells, by their headings."""
+    median = median_timing(turns)
+    rates = [turn.steps_per_second for turn in turns]
+    row = {"": label, "Steps/s": f"{median.steps_per_second:,.0f}", "Range": f"{min(rates):,.0f}-{max(rates):,.0f}"}
+    for baseline, rate in baseline_rates.items():
+        row[f"x {baseline}"] = f"{median.steps_per_second / rate:.2f}"
+    row["Start-up, s"] = f"{median.start_up:.1f}"
+    row["Peak MB"] = f"{median.peak_megabytes:,.0f}"
+    if not math.isnan(median.eval_return):
+        seconds = [turn.seconds for turn in turns]
+        row["Whole command, s"] = f"{median.seconds:.1f} ({min(seconds):.1f}-{max(seconds):.1f})"
+        row["Evaluations"] = ", ".join(f"{turn.eval_return:.0f}" for turn in turns)
+    return row
 
 
 def table(timings: dict[str, list[Timing]], baselines: Sequence[str]) -> str:
-    medians = {label: Timing(*map(statistics.median, zip(*turns))) for label, turns in timings.items()}
-    rows = []
-    for label, median in medians.items():
-        rates, seconds, *_, returns = zip(*timings[label])
-        row = {"": label, "Steps/s": f"{median.steps_per_second:,.0f}", "Range": f"{min(rates):,.0f}-{max(rates):,.0f}"}
-        for baseline in filter(medians.__contains__, baselines):
-            row[f"x {baseline}"] = f"{median.steps_per_second / medians[baseline].steps_per_second:.2f}"
-        row |= {"Start-up, s": f"{median.start_up:.1f}", "Peak MB": f"{median.peak_megabytes:,.0f}"}
-        if not math.isnan(median.eval_return):
-            row["Whole command, s"] = f"{median.seconds:.1f} ({min(seconds):.1f}-{max(seconds):.1f})"
-            row["Evaluations"] = ", ".join(f"{value:.0f}" for value in returns)
-        rows.append(row)
-    lines = [rows[0].keys(), ["---"] * len(rows[0]), *(row.values() for row in rows)]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    baseline_rates = {label: median_timing(timings[label]).steps_per_second for label in baselines if label in timings}
+    rows = [table_row(label, turns, baseline_rates) for label, turns in timings.items()]
+    header = list(rows[0])
+    rule = ["---"] * len(header)
+    body = [list(row.values()) for row in rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, rule, *body])
 
 
 def race(title: str, entrants: dict[str, dict[str, Any]], baselines: Sequence[str], repeats: int) -> None:
     """Each entrant is `time_once`'s keywords, under its label. Turn N has the seed N."""
+    algorithm = title.split("-")[0]
     timings: dict[str, list[Timing]] = {label: [] for label in entrants}
     for seed in range(1, repeats + 1):
         for label, entrant in entrants.items():
-            timings[label].append(time_once(title.split("-")[0], seed=seed, **entrant))
+            timings[label].append(time_once(algorithm, seed=seed, **entrant))
     print(f"\n{title}\n\n{table(timings, baselines)}", flush=True)
+
+
+def choose_entrants(case: dict[str, Any], only: Sequence[str]) -> dict[str, dict[str, Any]]:
+    entrants = {}
+    for label, own_flags in case["entrants"].items():
+        name = label.split()[0]
+        if not only or name in only:
+            entrants[label] = case.get("flags", {}) | {"name": name} | own_flags
+    return entrants
 
 
 def main() -> None:
     options = tyro.cli(Options, description=__doc__)
-    if unknown := set(options.cases) - CASES.keys():
+    unknown = set(options.cases) - CASES.keys()
+    if unknown:
         sys.exit(f"No such case: {', '.join(unknown)}. Choose from {', '.join(CASES)}.")
     if options.repeats < 1:
         sys.exit("--repeats must be 1 or more.")
     for title in options.cases:
-        entrants = {
-            label: CASES[title].get("flags", {}) | {"name": label.split()[0]} | own
-            for label, own in CASES[title]["entrants"].items()
-            if not options.only or label.split()[0] in options.only
-        }
+        case = CASES[title]
+        entrants = choose_entrants(case, options.only)
         if entrants:
-            race(title, entrants, CASES[title].get("baselines", ["sb3", "sbx"]), options.repeats)
+            race(title, entrants, case.get("baselines", ["sb3", "sbx"]), options.repeats)
 
 
 if __name__ == "__main__":

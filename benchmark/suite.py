@@ -40,10 +40,15 @@ class Suite:
     slurm: dict[str, Setting]
 
 
+class Layer(NamedTuple):
+    env: str | None  # The one env that these flags are for, or None for all.
+    flags: dict[str, Setting]
+
+
 class Variant(NamedTuple):
     script: Path | None
     envs: list[str]
-    layers: list[tuple[str | None, dict[str, Setting]]]  # Tables of flags, each for one env or for all.
+    layers: list[Layer]
 
 
 def require(condition: Any, place: str, message: str) -> None:
@@ -57,13 +62,19 @@ def require_among(name: Any, choices: Iterable[str], place: str, kind: str) -> N
         raise SweepError(f"{place}: There is no {kind} {name}.{hint}")
 
 
+def toml_key(key: str) -> str:
+    """A key as the file must spell it: bare, or in quotes."""
+    if re.fullmatch(r"[\w-]+", key):
+        return key
+    return json.dumps(key, ensure_ascii=False)
+
+
 def entries(table: Setting | None, separator: str = ".") -> dict[str, Setting]:
     """A table's values, each with its place."""
     if table is None:
         return {}
     require(isinstance(table.value, dict), table.place, f"This must be a table, not {table.value!r}.")
-    keys = {key: key if re.fullmatch(r"[\w-]+", key) else json.dumps(key, ensure_ascii=False) for key in table.value}
-    return {key: Setting(value, table.place + separator + keys[key]) for key, value in table.value.items()}
+    return {key: Setting(value, table.place + separator + toml_key(key)) for key, value in table.value.items()}
 
 
 def flag_entries(table: Setting | None) -> dict[str, Setting]:
@@ -77,8 +88,9 @@ def flag_entries(table: Setting | None) -> dict[str, Setting]:
 
 
 def named_tables(table: Setting | None, place: str, kind: str) -> dict[str, Setting]:
-    tables, folders = entries(table), set()
+    tables = entries(table)
     require(tables, place, f"There must be at least one [{kind}.NAME] table.")
+    folders = set()
     for name, setting in tables.items():
         require(name.strip(), setting.place, "The name is empty.")
         folder = folder_name(name).casefold()
@@ -105,24 +117,33 @@ def find_script(setting: Setting, suite: Path) -> Path:
     return path
 
 
+def choose_envs(only: Setting, envs: dict[str, Any]) -> list[str]:
+    """In the suite's order, whatever the list's."""
+    require(isinstance(only.value, list) and only.value, only.place, "This must be a list of the envs' names.")
+    for env in only.value:
+        require_among(env, envs, only.place, "env")
+    return [env for env in envs if env in only.value]
+
+
 def read_variant(table: Setting, earlier: dict[str, Variant], envs: dict[str, Any], suite: Path) -> Variant:
-    flags = flag_entries(table)
-    script, chosen, layers = Variant(None, list(envs), [])
-    if parent := flags.pop("extends", None):
+    flags = flag_entries(table)  # The variant's own keys are taken out below, which leaves the script's flags.
+    variant = Variant(script=None, envs=list(envs), layers=[])
+    if "extends" in flags:
+        parent = flags.pop("extends")
         require_among(parent.value, earlier, parent.place, "earlier variant")
-        script, chosen, layers = earlier[parent.value]
-    if named := flags.pop("script", None):
-        script = find_script(named, suite)
-    require(script, table.place, 'This needs a script, as in script = "ppo".')
-    if only := flags.pop("only-envs", None):
-        require(isinstance(only.value, list) and only.value, only.place, "This must be a list of the envs' names.")
-        for env in only.value:
-            require_among(env, envs, only.place, "env")
-        chosen = [env for env in envs if env in only.value]
-    tables = entries(flags.pop("envs", None))
-    for env, setting in tables.items():
-        require_among(env, chosen, setting.place, "env of this variant named")
-    return Variant(script, chosen, [*layers, (None, flags), *((env, flag_entries(tables[env])) for env in tables)])
+        variant = earlier[parent.value]
+    if "script" in flags:
+        variant = variant._replace(script=find_script(flags.pop("script"), suite))
+    require(variant.script, table.place, 'This needs a script, as in script = "ppo".')
+    if "only-envs" in flags:
+        variant = variant._replace(envs=choose_envs(flags.pop("only-envs"), envs))
+
+    env_tables = entries(flags.pop("envs", None))
+    layers = [*variant.layers, Layer(None, flags)]
+    for env, env_table in env_tables.items():
+        require_among(env, variant.envs, env_table.place, "env of this variant named")
+        layers.append(Layer(env, flag_entries(env_table)))
+    return variant._replace(layers=layers)
 
 
 def merge(tables: Iterable[dict[str, Setting]]) -> dict[str, Setting]:
@@ -136,34 +157,41 @@ def merge(tables: Iterable[dict[str, Setting]]) -> dict[str, Setting]:
     return merged
 
 
-def read_suite(name: str) -> Suite:
-    path = SUITES.get(name, Path(name))
+def read_toml(path: Path, name: str) -> dict[str, Any]:
     require(path.is_file(), name, f"This is no file, and no shipped suite ({', '.join(SUITES)}).")
     try:
-        top = entries(Setting(tomllib.loads(path.read_text("utf-8-sig")), name), separator=": ")
+        return tomllib.loads(path.read_text("utf-8-sig"))
     except UnicodeDecodeError as error:
         raise SweepError(f"{name}: Save this file as UTF-8. ({error})") from error
     except tomllib.TOMLDecodeError as error:
         raise SweepError(f"{name}: This is not valid TOML: {error}") from error
-    for key, setting in top.items():
-        require_among(key, ("seeds", "args", "envs", "variants", "slurm"), setting.place, "key")
 
-    seeds = read_seeds(top.get("seeds", Setting(None, f"{name}: seeds")))
-    shared = flag_entries(top.get("args"))
-    envs = {env: flag_entries(table) for env, table in named_tables(top.get("envs"), name, "envs").items()}
+
+def read_suite(name: str) -> Suite:
+    path = SUITES.get(name, Path(name))
+    sections = entries(Setting(read_toml(path, name), name), separator=": ")
+    for key, section in sections.items():
+        require_among(key, ("seeds", "args", "envs", "variants", "slurm"), section.place, "key")
+
+    seeds = read_seeds(sections.get("seeds", Setting(None, f"{name}: seeds")))
+    shared_flags = flag_entries(sections.get("args"))
+    env_tables = named_tables(sections.get("envs"), name, "envs")
+    env_flags = {env: flag_entries(table) for env, table in env_tables.items()}
+
     variants: dict[str, Variant] = {}
-    count = 0
-    for label, table in named_tables(top.get("variants"), name, "variants").items():
-        variants[label] = read_variant(table, variants, envs, path)
-        count += len(variants[label].envs) * len(seeds)
-        require(count <= MAX_RUNS, name, f"A suite may have at most {MAX_RUNS:,} runs. Split this one.")
+    run_count = 0
+    for label, table in named_tables(sections.get("variants"), name, "variants").items():
+        variants[label] = read_variant(table, variants, env_flags, path)
+        run_count += len(variants[label].envs) * len(seeds)
+        require(run_count <= MAX_RUNS, name, f"A suite may have at most {MAX_RUNS:,} runs. Split this one.")
 
     cells = []
-    for label, (script, chosen, layers) in variants.items():
-        assert script
-        for env in chosen:
-            settings = merge([shared, envs[env], *(flags for target, flags in layers if target in (None, env))])
+    for label, variant in variants.items():
+        assert variant.script
+        for env in variant.envs:
+            variant_flags = [layer.flags for layer in variant.layers if layer.env in (None, env)]
+            settings = merge([shared_flags, env_flags[env], *variant_flags])
             # Otherwise each script would train on its own default env, under this one's name.
-            require("env-id" in settings, entries(top["envs"])[env].place, "This needs an env-id.")
-            cells.append(Cell(label, env, script, settings))
-    return Suite(path, seeds, cells, flag_entries(top.get("slurm")))
+            require("env-id" in settings, env_tables[env].place, "This needs an env-id.")
+            cells.append(Cell(label, env, variant.script, settings))
+    return Suite(path, seeds, cells, flag_entries(sections.get("slurm")))

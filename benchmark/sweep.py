@@ -36,8 +36,9 @@ def sweep(options: Options) -> bool:
     require(options.workers is None or options.workers > 0, "--workers", "This must be 1 or more.")
     require(not (options.workers and options.slurm), "--workers", "On Slurm, set array-parallelism in [slurm] instead.")
     suite = read_suite(options.suite)
+    variants = dict.fromkeys(cell.variant for cell in suite.cells)
     for variant in options.only:
-        require_among(variant, dict.fromkeys(cell.variant for cell in suite.cells), "--only", "variant named")
+        require_among(variant, variants, "--only", "variant named")
     out = options.out or Path("runs", suite.path.stem)
     if options.slurm:
         try:
@@ -64,7 +65,10 @@ def sweep(options: Options) -> bool:
         run_locally(due, options.workers)
     left = [job for job in due if not job.finished]
     for job in left:
-        print(f"\n{job.failure()}" if job.failed else f"\n{job} was left to another process.", file=sys.stderr)
+        if job.failed:
+            print(f"\n{job.failure()}", file=sys.stderr)
+        else:
+            print(f"\n{job} was left to another process.", file=sys.stderr)
     print(f"{len(jobs) - len(left)} of {len(jobs)} runs finished. Next: plainrl report {shlex.quote(str(out))}")
     return not left
 
@@ -73,7 +77,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows can't take every user's names.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        if not sweep(tyro.cli(Options, args=argv, description=__doc__)):
+        options = tyro.cli(Options, args=argv, description=__doc__)
+        if not sweep(options):
             sys.exit(1)
     except (SweepError, OSError) as error:
         sys.exit(f"error: {error}")

@@ -1,14 +1,13 @@
 """What the report's tables say."""
 
 import collections
-import csv
 import math
-import re
 from pathlib import Path
 from typing import Any
 
 from plainrl.benchmark.estimates import Estimate, interquartile_mean, mean_with_interval, normalize
 from plainrl.benchmark.formats import Figures, Table
+from plainrl.benchmark.published import published_match, read_published
 from plainrl.benchmark.runs import Cells, Run, differing_flags
 
 METRICS = {"train": "Training", "eval": "Evaluation"}
@@ -24,28 +23,41 @@ def finished(runs: list[Run]) -> list[Run]:
 
 
 def plus_minus(value: float, margin: float) -> Figures:
-    """Four significant figures, or whole numbers from 1000 on."""
-    size = abs(value) if math.isnan(margin) else max(abs(value), margin)
+    """Four significant figures, or whole numbers from 1000 on. A margin of NaN is left out."""
+    has_margin = not math.isnan(margin)
+    size = max(abs(value), margin) if has_margin else abs(value)
     decimals = max(0, 3 - math.floor(math.log10(size))) if size else 0
-    return Figures(f"{value:z.{decimals}f}" + ("" if math.isnan(margin) else f" ± {margin:.{decimals}f}"))
+    text = f"{value:z.{decimals}f}"
+    if has_margin:
+        text += f" ± {margin:.{decimals}f}"
+    return Figures(text)
 
 
 def mean_cell(runs: list[Run], metric: str) -> str:
-    if not (values := scores(runs, metric)):
+    values = scores(runs, metric)
+    if not values:
         return ""
     estimate = mean_with_interval(values)
-    count = f" (n={len(values)})" if len(values) < len(finished(runs)) else ""
-    return Figures(plus_minus(estimate.value, estimate.high - estimate.value) + count)
+    text = plus_minus(estimate.value, estimate.high - estimate.value)
+    if len(values) < len(finished(runs)):
+        return Figures(f"{text} (n={len(values)})")
+    return text
 
 
 def steps_cell(runs: list[Run]) -> Figures:
-    budgets = sorted({run.args["total_timesteps"] for run in finished(runs)})
-    return Figures(" to ".join(f"{budget:,}" for budget in budgets[:1] + budgets[1:][-1:]))
+    steps = {run.args["total_timesteps"] for run in finished(runs)}
+    if not steps:
+        return Figures("")
+    if len(steps) == 1:
+        return Figures(f"{min(steps):,}")
+    return Figures(f"{min(steps):,} to {max(steps):,}")
 
 
 def far_below(run: Run) -> bool:
-    train, evaluation = run.returns.get("train", math.nan), run.returns.get("eval", math.nan)
-    return evaluation < train - FAR_BELOW * abs(train)
+    if "train" not in run.returns or "eval" not in run.returns:
+        return False
+    train = run.returns["train"]
+    return run.returns["eval"] < train - FAR_BELOW * abs(train)
 
 
 def mixtures(runs: list[Run]) -> dict[str, list[str]]:
@@ -62,9 +74,11 @@ def mixtures(runs: list[Run]) -> dict[str, list[str]]:
 def remarks(runs: list[Run]) -> str:
     statuses = collections.Counter(run.status for run in runs if run.status != "finished")
     notes = [f"{count} {status}" for status, count in statuses.items()]
-    if seeds := [str(run.seed) for run in runs if far_below(run)]:
-        notes.append(f"low evaluation (seed {', '.join(seeds)})")
-    notes += [f"mixed {subject} ({', '.join(values)})" for subject, values in mixtures(runs).items()]
+    low_seeds = [str(run.seed) for run in runs if far_below(run)]
+    if low_seeds:
+        notes.append(f"low evaluation (seed {', '.join(low_seeds)})")
+    for subject, values in mixtures(runs).items():
+        notes.append(f"mixed {subject} ({', '.join(values)})")
     if len({run.seed for run in runs}) < len(runs):
         notes.append("repeated seed")
     return "; ".join(notes)
@@ -86,28 +100,41 @@ def score_table(cells: Cells) -> Table:
 
 
 def interval_cell(estimate: Estimate) -> Figures:
-    interval = "" if math.isnan(estimate.low) else f" [{estimate.low:.2f}, {estimate.high:.2f}]"
-    return Figures(f"{estimate.value:.2f}{interval}")
+    if math.isnan(estimate.low):
+        return Figures(f"{estimate.value:.2f}")
+    return Figures(f"{estimate.value:.2f} [{estimate.low:.2f}, {estimate.high:.2f}]")
+
+
+def aggregate_cell(own_runs: dict[str, list[Run]], all_runs: dict[str, list[Run]], metric: str) -> str:
+    """Both tables of runs are by env. Empty unless the variant has a score on each of its envs."""
+    normalized = []
+    for env, runs in own_runs.items():
+        own_scores = scores(runs, metric)
+        if not own_scores:
+            return ""
+        normalized.append(normalize(own_scores, scores(all_runs[env], metric)))
+    return interval_cell(interquartile_mean(normalized))
 
 
 def aggregate_table(cells: Cells) -> Table:
     """Variants are compared only on the same envs: each set that some variant has, with all that have it."""
     envs_of: dict[str, list[str]] = collections.defaultdict(list)
-    runs_on: dict[str, list[Run]] = collections.defaultdict(list)
+    all_runs: dict[str, list[Run]] = collections.defaultdict(list)
     for (env, variant), runs in cells.items():
         envs_of[variant].append(env)
-        runs_on[env] += runs
+        all_runs[env] += runs
+    env_sets = dict.fromkeys(tuple(envs) for envs in envs_of.values() if len(envs) > 1)
+
     rows = []
-    for envs in dict.fromkeys(tuple(envs) for envs in envs_of.values() if len(envs) > 1):
-        for variant in (variant for variant in envs_of if set(envs) <= set(envs_of[variant])):
-            runs = [run for env in envs for run in cells[env, variant]]
-            name = ", ".join(envs) if len(envs) <= 4 else f"{envs[0]} and {len(envs) - 1} more"
-            row = [name, variant, Figures(f"{len(finished(runs))} of {len(runs)}")]
-            for metric in METRICS:
-                pairs = [(scores(cells[env, variant], metric), scores(runs_on[env], metric)) for env in envs]
-                complete = all(own for own, _ in pairs)
-                row.append(interval_cell(interquartile_mean([normalize(*pair) for pair in pairs])) if complete else "")
-            rows.append(row)
+    for envs in env_sets:
+        label = ", ".join(envs) if len(envs) <= 4 else f"{envs[0]} and {len(envs) - 1} more"
+        variants = [variant for variant in envs_of if set(envs) <= set(envs_of[variant])]
+        for variant in variants:
+            own_runs = {env: cells[env, variant] for env in envs}
+            runs = [run for env in envs for run in own_runs[env]]
+            count = Figures(f"{len(finished(runs))} of {len(runs)}")
+            means = [aggregate_cell(own_runs, all_runs, metric) for metric in METRICS]
+            rows.append([label, variant, count, *means])
     caption = (
         "The interquartile mean of normalised returns, with its 95% stratified bootstrap interval. On each env and"
         " metric, 0 is the worst finished run in this report and 1 the best. A variant needs a finished run on"
@@ -116,25 +143,21 @@ def aggregate_table(cells: Cells) -> Table:
     return Table("Across envs", caption, ["Envs", "Variant", "Runs", *METRICS.values()], rows)
 
 
-def published_match(run: Run, metric: str, published: list[dict[str, str]]) -> dict[str, str] | None:
-    """The same algorithm, metric and unaltered env, in the same framework if there is a choice."""
-    words = re.split("[^a-z0-9]", run.script.lower())
-    framework = "jax" if "flax" in run.versions else "torch"  # EnvPool imports JAX in a torch run too.
-    wanted = run.args["env_id"], metric
-    rows = [row for row in published if row["algorithm"] in words and (row["env_id"], row["metric"]) == wanted]
-    return None if run.args["env_kwargs"] else min(rows, key=lambda row: row["framework"] != framework, default=None)
-
-
 def published_table(cells: Cells) -> Table:
-    with Path(__file__).with_name("published_scores.csv").open(encoding="utf-8") as file:
-        published = list(csv.DictReader(file))
+    published = read_published()
     rows = []
     for (env, variant), runs in cells.items():
         for metric, label in METRICS.items():
-            if scores(runs, metric) and (match := published_match(finished(runs)[0], metric, published)):
-                theirs = plus_minus(float(match["mean"]), float(match["deviation"]))
-                steps, source = Figures(f"{int(match['total_timesteps']):,}"), f"{match['name']} ({match['source']})"
-                rows.append([env, variant, label, mean_cell(runs, metric), steps_cell(runs), theirs, steps, source])
+            if not scores(runs, metric):
+                continue
+            match = published_match(finished(runs)[0], metric, published)
+            if match is None:
+                continue
+            ours = [mean_cell(runs, metric), steps_cell(runs)]
+            their_score = plus_minus(float(match["mean"]), float(match["deviation"]))
+            their_steps = Figures(f"{int(match['total_timesteps']):,}")
+            source = f"{match['name']} ({match['source']})"
+            rows.append([env, variant, label, *ours, their_score, their_steps, source])
     caption = (
         "Ours has a 95% t-interval, and the published score a standard deviation: over seeds for CleanRL, and over"
         " one agent's episodes for the RL Zoo. The budgets may differ."
@@ -145,7 +168,8 @@ def published_table(cells: Cells) -> Table:
 
 def unfinished_table(cells: Cells, root: Path) -> Table:
     rows = []
-    for run in (run for runs in cells.values() for run in runs if run.status != "finished"):
+    unfinished = [run for runs in cells.values() for run in runs if run.status != "finished"]
+    for run in unfinished:
         steps = Figures(f"{run.steps:,}" if run.steps else "")
         rows.append([run.folder.relative_to(root).as_posix(), run.status, steps, run.detail])
     caption = "These are in no mean. Steps are those up to the last logged episode."

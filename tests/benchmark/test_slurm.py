@@ -1,7 +1,7 @@
 """The sweep on a real one-node Slurm. It is opt-in, needs root, and takes about two minutes, mostly of waiting:
 
     apt-get install slurmctld slurmd slurm-client munge iproute2
-    PLAINRL_TEST_SLURM=1 pytest -n0 tests/test_slurm.py
+    PLAINRL_TEST_SLURM=1 pytest -n0 tests/benchmark/test_slurm.py
 
 The daemons live in a network namespace that has only loopback, so nothing else can reach them, nor they anything.
 """

@@ -20,7 +20,7 @@ from plainrl.benchmark.folders import folder_name
 from plainrl.benchmark.local import share_out
 from plainrl.benchmark.suite import read_suite
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 # A user's env. At its 80th step it waits for as long as the file "hold" is there.
 GATED_ENV = """
