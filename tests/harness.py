@@ -17,6 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from plainrl.benchmark.flags import command_line
 
 ROOT = Path(__file__).parent.parent
+RELEASED = json.loads((ROOT / "tests/product/released.json").read_text("utf-8"))
 
 # Flags for a run of a second or so. Each script takes the ones that it has.
 SMALL = {
@@ -128,6 +129,12 @@ class Script:
 
 
 SCRIPTS = [Script(name) for name in TABLE]
+
+
+def released(script, kind):
+    """The script's "names", "fields", "flags" or "tags" in the release. A newer script has none."""
+    groups = [group for group in RELEASED["groups"] if script.name in group["scripts"].split()]
+    return [entry for group in groups for entry in group.get(kind, [])]
 
 
 def to_numpy(value):

@@ -1,5 +1,6 @@
 """Runs that earlier scripts saved must still open. Never write them again: a new format gets a new folder."""
 
+import csv
 import json
 import shutil
 from pathlib import Path
@@ -7,10 +8,13 @@ from statistics import fmean
 
 import numpy as np
 import pytest
-from harness import ROOT, SCRIPTS, Script, curves, need_libraries
+from harness import RELEASED, ROOT, Script, curves, need_libraries
 from numpy.testing import assert_equal
 
-SAVED = sorted((ROOT / "tests/saved_runs").glob("*/*"))
+from plainrl.__main__ import main
+
+SAVED = sorted((ROOT / "tests/saved_runs").glob("format-*/*"))
+UNFINISHED = ROOT / "tests/saved_runs/unfinished-format-1/dqn"
 
 
 def stored(path):
@@ -22,8 +26,8 @@ def stored(path):
         }
 
 
-def test_every_script_for_vectors_has_a_saved_run():
-    assert {script.name for script in SCRIPTS if not script.atari} <= {folder.name for folder in SAVED}
+def test_every_released_script_for_vectors_has_a_saved_run():
+    assert {name for name in RELEASED["scripts"] if not Script(name).atari} <= {folder.name for folder in SAVED}
 
 
 @pytest.mark.parametrize(
@@ -56,3 +60,39 @@ def test_a_saved_run_evaluates_as_it_did_and_goes_on_with_all_its_state(script, 
     logged = curves("run")
     for tag, points in curves(folder).items():
         assert logged[tag][: len(points)] == points
+
+
+def test_the_saved_runs_are_reported_with_their_scores():
+    for folder in [*SAVED, UNFINISHED]:
+        shutil.copytree(folder, Path("runs", folder.parent.name, folder.name))
+    main(["report", "runs"])
+    with Path("runs/report/runs.csv").open(encoding="utf-8") as file:
+        rows = {Path(row["folder"]): row for row in csv.DictReader(file)}
+    assert rows.pop(Path(UNFINISHED.parent.name, UNFINISHED.name))["status"] == "unfinished"
+    assert len(rows) == len(SAVED)
+    for folder in SAVED:
+        row = rows[Path(folder.parent.name, folder.name)]
+        result = json.loads((folder / "result.json").read_text())
+        assert (row["status"], int(row["steps"])) == ("finished", result["global_step"])
+        assert float(row["eval_return"]) == pytest.approx(fmean(result["eval_returns"]))
+
+
+def test_an_unfinished_run_goes_on_from_its_checkpoint_with_each_point_once():
+    # It has 4 envs, episodes of 4 steps and a budget of 192. It was saved at step 64, and stopped after step 108.
+    old = curves(UNFINISHED)
+    assert old["charts/episodic_length"][-1] == (108, 4)
+    shutil.copytree(UNFINISHED, "run")
+    Script("dqn").main(["--resume", "run"])
+
+    result = json.loads(Path("run/result.json").read_text())
+    assert (result["global_step"], result["updates"]) == (192, (192 - 32) // 4)
+    logged = curves("run")
+    assert logged["charts/episodic_length"] == [(step, 4) for step in range(192) if step % 16 >= 12]
+    assert [step for step, _ in logged["losses/td_loss"]] == [64, 96, 128, 160, 192]
+    for tag, points in old.items():
+        assert np.all(np.diff([step for step, _ in logged[tag]]) > 0), tag
+        kept = [(step, value) for step, value in points if step <= 64]
+        assert logged[tag][: len(kept)] == kept
+    # A run that started again from 0 would give the same points, but at other wall times.
+    first_events = min(UNFINISHED.glob("events.out.*"))
+    assert first_events.read_bytes().startswith(min(Path("run").glob("events.out.*")).read_bytes())
