@@ -69,7 +69,7 @@ def parse_words(script: Any, flag: str, words: tuple[str, ...]) -> Any:
     # tyro gives a boolean its --no- form only if it has a default.
     default = False if flag_types(script)[flag] is bool else tyro.MISSING
     one_flag = dataclasses.make_dataclass("Flag", [(name, hint, default)])
-    parsed = tyro.cli(one_flag, args=words, console_outputs=False, add_help=False)
+    parsed: Any = tyro.cli(one_flag, args=words, console_outputs=False, add_help=False)
     return getattr(parsed, name)
 
 

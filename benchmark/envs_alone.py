@@ -51,6 +51,7 @@ def main() -> None:
     backend = sys.argv[1]
     flags = json.loads(sys.argv[2])
     count = flags["num_envs"]
+    envs: Any
     if backend == "envpool":
         import envpool
 
