@@ -173,11 +173,16 @@ def test_ppo_learns_from_the_values_of_each_steps_own_observations(monkeypatch):
 
 @for_scripts(lambda script: script.atari and not script.jax)
 def test_evaluation_explores_as_the_literature_does(script):
-    agent = script.Agent(script.args(), script.Spaces((4, 36, 36), 4))
+    randomness = script.facts.algorithm.eval_randomness
+    flags = script.known({"eval_e": 0.2})
+    if flags:  # The default is too rare to tell from 0 in a short test, so the rate is measured at a higher one.
+        assert script.Args.eval_e == randomness
+        randomness = flags["eval_e"]
+    agent = script.Agent(script.args(**flags), script.Spaces((4, 36, 36), 4))
     # A black screen gives equal outputs, so PPO's policy is uniform and the greedy action is the first.
-    counts = np.bincount(agent.act(np.zeros((4000, 4, 36, 36), np.uint8)), minlength=4)
-    chance = script.facts.algorithm.eval_randomness * 3 / 4
-    assert counts[1:].sum() == pytest.approx(4000 * chance, abs=3 * np.sqrt(4000 * chance * (1 - chance)))
+    actions = agent.act(np.zeros((1000, 4, 36, 36), np.uint8))
+    chance = randomness * 3 / 4
+    assert np.count_nonzero(actions) == pytest.approx(1000 * chance, abs=3 * np.sqrt(1000 * chance * (1 - chance)))
 
 
 @for_scripts(lambda script: script.atari and not script.jax)

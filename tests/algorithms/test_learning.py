@@ -3,7 +3,7 @@
 import numpy as np
 import probe_envs
 import pytest
-from harness import for_scripts, general_scripts, spy, torch_scripts
+from harness import curves, for_scripts, general_scripts, spy, torch_scripts
 from numpy.testing import assert_allclose
 
 STATES = np.eye(3)
@@ -42,10 +42,23 @@ def test_the_bootstrap_is_from_the_final_observation(script):
 
 @for_scripts(lambda script: script.general and not script.replay and not script.jax)
 @pytest.mark.parametrize("decay", [0, 0.95, 1])
-def test_traces_stop_at_an_episodes_end(script, decay):
+def test_values_flow_back_along_a_chain_for_any_lambda(script, decay):
     flags = patient(script, num_envs=3, num_steps=7, num_minibatches=1, total_timesteps=2100)
     agent = script.trained("Chain", **flags, **script.known({"gae_lambda": decay, "trace_lambda": decay}))
     assert_allclose(script.values(agent, STATES), [0.81, 0.9, 1], atol=0.02)
+
+
+@for_scripts(lambda script: script.general and not script.replay and not script.jax)
+def test_traces_stop_at_an_episodes_end(script):
+    # Learned values can't show this: once they are right, every error is 0, and a trace has nothing to carry.
+    def first_losses(probe, decay):
+        flags = script.known({"gae_lambda": decay, "trace_lambda": decay})
+        logged = curves(script.run(probe, total_timesteps=32, **flags)["run_dir"])
+        return [logged[f"losses/{tag}"][0][1] for tag in script.loss_tags]
+
+    # Each step of Fork ends its episode, by termination or by the time limit, so lambda has nothing to act on.
+    assert first_losses("Fork", 1) == pytest.approx(first_losses("Fork", 0), abs=1e-6)
+    assert first_losses("Chain", 1) != pytest.approx(first_losses("Chain", 0), abs=1e-3)
 
 
 @for_scripts(lambda script: script.general and script.replay and not script.jax)

@@ -2,14 +2,59 @@
 
 import numpy as np
 import pytest
-from harness import curves, heights, ppo_twins, spy, to_numpy
-from numpy.testing import assert_allclose
+from harness import curves, heights, named, ppo_twins, spy, to_numpy
+from numpy.testing import assert_allclose, assert_array_equal
+from scipy import stats
+
+twins_and_compiled = named("ppo", "ppo_jax", "ppo_xla_jax")
 
 
-@ppo_twins
-def test_the_unclipped_action_is_scored(script):
-    bounds = {"low": [-0.1], "high": [0.1], "best": [0]}
-    logged = curves(script.run("Target", env_kwargs=bounds, learning_rate=0)["run_dir"])
+def watch_a_frozen_policy(script, monkeypatch, **flags):
+    """Run on Pendulum without learning, so the policy stays a Gaussian of deviation 1.
+
+    Returns its mean and its draw at the moment of each action, the log-probability that the update then gave that
+    action, and the curves. The curves alone can't show a wrong score: the ratio is of two scores that are both
+    worked out after the rollout, so it is 1 even when both are wrong.
+    """
+    means, draws, scores = [], [], []
+
+    def record(store, values):
+        if script.xla:  # The values exist only while the compiled program runs.
+            script.module.jax.debug.callback(lambda array: store.append(np.array(array)), values, ordered=True)
+        else:
+            store.append(np.array(to_numpy(values)))
+
+    def act(self, observations, explore):
+        record(means, original_choice(self, observations))
+        actions = original_choice(self, observations, explore)
+        record(draws, actions)
+        return actions
+
+    def choose(self, learner, observations, noise):
+        record(means, original_choice(self, learner, observations, 0.0))
+        actions = original_choice(self, learner, observations, noise)
+        record(draws, actions)
+        return actions
+
+    def prepare(*arguments):
+        samples = original_prepare(*arguments)
+        record(scores, samples.log_probabilities)
+        return samples
+
+    choice = choose if script.xla else act
+    original_choice = getattr(script.Agent, choice.__name__)
+    original_prepare = script.Agent.prepare
+    monkeypatch.setattr(script.Agent, choice.__name__, choice)
+    monkeypatch.setattr(script.Agent, "prepare", prepare)
+    result = script.run(env_id="Pendulum-v1", learning_rate=0, **flags)
+    return np.ravel(means), np.ravel(draws), np.ravel(scores), curves(result["run_dir"])
+
+
+@twins_and_compiled
+def test_the_unclipped_action_is_scored(script, monkeypatch):
+    means, draws, scores, logged = watch_a_frozen_policy(script, monkeypatch, norm_obs=False)
+    assert np.mean(abs(draws) > 1) > 0.2  # A third are beyond the env's bounds, which are 1 in the agent's units.
+    assert_allclose(scores, stats.norm.logpdf(draws, means), atol=1e-5)
     assert_allclose(heights(logged["losses/approx_kl"]), 0, atol=1e-7)
     assert_allclose(heights(logged["losses/clipfrac"]), 0)
     assert_allclose(heights(logged["losses/entropy"]), 0.5 * np.log(2 * np.pi * np.e), rtol=1e-6)
@@ -23,9 +68,10 @@ def test_the_stored_action_is_the_gaussians_own_draw(script, monkeypatch):
     assert np.mean(abs(actions) > 1) == pytest.approx(0.317, abs=0.03)
 
 
-@ppo_twins
-def test_moving_normalizers_leave_the_ratio_at_one(script):
-    logged = curves(script.run(learning_rate=0)["run_dir"])
+@twins_and_compiled
+def test_moving_normalizers_leave_the_ratio_at_one(script, monkeypatch):
+    means, draws, scores, logged = watch_a_frozen_policy(script, monkeypatch, norm_obs=True)
+    assert_allclose(np.exp(scores) / stats.norm.pdf(draws, means), 1, atol=1e-5)
     assert_allclose(heights(logged["losses/old_approx_kl"]), 0, atol=1e-6)
 
 
@@ -65,9 +111,18 @@ def test_the_loss_adds_up_its_terms(script):
 
 @ppo_twins
 @pytest.mark.parametrize(("anneal_lr", "expected"), [(True, [4, 3, 2, 1]), (False, [4, 4, 4, 4])])
-def test_learning_rate_schedule(script, anneal_lr, expected):
+def test_learning_rate_schedule(script, anneal_lr, expected, monkeypatch):
+    updates = spy(monkeypatch, script.Agent, "update")
     logged = curves(script.run(learning_rate=4e-3, anneal_lr=anneal_lr)["run_dir"])
     assert heights(logged["charts/learning_rate"]) * 1000 == pytest.approx(expected)
+    assert [rate * 1000 for (_, _, rate), _ in updates] == pytest.approx(expected)
+
+    # The optimiser takes the rate that it is given, and not the flag's.
+    (agent, rollout, _), _ = updates[-1]
+    observations = rollout.observations[0]
+    before = script.forward(agent, "network", observations, method="value")
+    agent.update(rollout, 0.0)
+    assert_array_equal(script.forward(agent, "network", observations, method="value"), before)
 
 
 @ppo_twins
