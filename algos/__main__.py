@@ -9,10 +9,15 @@ import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from plainrl.fold.halves import split
+from plainrl.fold.writer import lower_half
+
 SCRIPTS = {path.stem: path for path in sorted(Path(__file__).parent.glob("[a-z]*.py"))}
+COMMANDS = {"refresh": "fold.refresh", "sweep": "benchmark.sweep", "report": "benchmark.report"}
 USAGE = """\
 usage: plainrl SCRIPT [FLAG ...]    train with a script, as in: plainrl ppo --env-id CartPole-v1
        plainrl copy SCRIPT [DEST]   make a script a file of your own
+       plainrl refresh FILE...      bring the plumbing of such a file up to date
        plainrl sweep SUITE          run every variant on every env with every seed
        plainrl report DIR           write figures and tables for a folder of runs
 
@@ -28,7 +33,8 @@ def missing_module(error: ModuleNotFoundError) -> str:
     """Says which extra has the module. The command lists its packages, so it suits any kind of install."""
     extras: dict[str, list[str]] = {}
     for line in importlib.metadata.requires("plainrl") or []:
-        if match := re.fullmatch(r'(.+); extra == "(\w+)"', line):
+        match = re.fullmatch(r'(.+); extra == "(\w+)"', line)
+        if match:
             extras.setdefault(match[2], []).append(match[1])
     for extra, requirements in extras.items():
         if str(error.name).partition(".")[0] in (re.split(r"\W", requirement)[0] for requirement in requirements):
@@ -46,7 +52,8 @@ def help_text() -> str:
 
 
 def script_name(word: str, *others: str) -> str:
-    if (name := word.removesuffix(".py")) not in SCRIPTS:
+    name = word.removesuffix(".py")
+    if name not in SCRIPTS:
         sys.exit(f"error: There is no script {word}.{suggestion(name, [*SCRIPTS, *others])} plainrl --help lists them.")
     return name
 
@@ -55,14 +62,20 @@ def copy(argv: Sequence[str]) -> None:
     parser = argparse.ArgumentParser("plainrl copy", description="Make a script a file of your own. Never overwrites.")
     parser.add_argument("script", help="a name from plainrl --help")
     parser.add_argument("destination", nargs="?", default=".", help="a file or a folder (default: this folder)")
+    parser.add_argument("--short", action="store_true", help="only the algorithm, which imports the rest from plainrl")
     options = parser.parse_args(argv)
-    source, target = SCRIPTS[script_name(options.script)], Path(options.destination)
+    source = SCRIPTS[script_name(options.script)]
+    content = source.read_bytes()
+    if options.short:
+        halves = split(content)
+        content = halves.with_lower(lower_half(halves.upper, halves.words, short=True))
+    target = Path(options.destination)
     if target.is_dir() or options.destination.endswith(("/", "\\")):
         target /= source.name
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
         with target.open("xb") as file:
-            file.write(source.read_bytes())
+            file.write(content)
     except OSError as error:
         sys.exit(f"error: Can't write {target}: {error.strerror}. Choose another name.")
     print(target)
@@ -75,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     elif word == "copy":
         copy(rest)
     else:
-        name = f"benchmark.{word}" if word in ("sweep", "report") else script_name(word, "copy", "sweep", "report")
+        name = COMMANDS.get(word) or script_name(word, "copy", *COMMANDS)
         try:
             module = importlib.import_module(f"plainrl.{name}")
         except ModuleNotFoundError as error:

@@ -1,21 +1,3 @@
-# /// script
-# requires-python = ">=3.11,<3.15"
-# dependencies = [
-#     "filelock==4.7.0",
-#     "flax==0.12.8; python_version < '3.12'",
-#     "flax==0.12.12; python_version >= '3.12'",
-#     "gymnasium[classic-control]==1.4.0",
-#     "imageio[ffmpeg]==2.39.0",
-#     "jax==0.10.2; python_version < '3.12'",
-#     "jax==0.12.1; python_version >= '3.12'",
-#     "numpy==2.4.6; python_version < '3.12'",
-#     "numpy==2.5.5; python_version >= '3.12'",
-#     "optax==0.2.9",
-#     "tensorboard==2.22.0",
-#     "tqdm==4.70.2",
-#     "tyro==1.0.17",
-# ]
-# ///
 """Deep semi-gradient SARSA(lambda) in JAX, for discrete actions.
 
 On-policy control: a network learns the action values of the epsilon-greedy policy that is acting,
@@ -33,66 +15,42 @@ on each batch, Adam, gradient clipping, and layer normalisation.
 
 from __future__ import annotations
 
-import collections
-import contextlib
-import copy
-import ctypes
 import dataclasses
 import functools
-import hashlib
-import importlib.metadata
-import importlib.util
-import json
-import math
-import os
-import re
-import sys
-import time
-import uuid
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean
-from typing import IO, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-import filelock
 import flax.linen as nn
-import flax.serialization
-import gymnasium as gym
-import imageio.v2 as imageio
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import tyro
 from jax import Array
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.plugins.text.summary_v2 import text_pb
-from tensorboard.summary.writer.record_writer import RecordWriter
-from tqdm import tqdm
 
-ACTION_KINDS = ("discrete",)
+ACTION_KINDS = ("discrete",)  # The action spaces that it takes
 
 
 @dataclasses.dataclass(frozen=True)
 class Args:
     env_id: str = "CartPole-v1"  # A registered id, or module:Id-v0 for an env of your own
-    total_timesteps: int = 300_000  # Transitions over all envs
-    num_envs: int = 16  # Envs stepped side by side
-    num_steps: int = 32  # Steps of each env in a batch, which is learned from and then dropped
-    update_epochs: int = 2  # Passes over each batch
-    num_minibatches: int = 4  # Optimiser steps in each pass
+    total_timesteps: Positive[int] = 300_000  # Transitions over all envs
+    num_envs: Positive[int] = 16  # Envs stepped side by side
+    num_steps: Positive[int] = 32  # Steps of each env in a batch, which is learned from and then dropped
+    update_epochs: Positive[int] = 2  # Passes over each batch
+    num_minibatches: Positive[int] = 4  # Optimiser steps in each pass
     learning_rate: float = 2e-3  # Adam's step size
     anneal_lr: bool = True  # Lower the learning rate linearly to 0 over the budget
-    max_grad_norm: float = 10.0  # Longer gradients are scaled down to this
-    gamma: float = 0.99  # Discount factor
-    trace_lambda: float = 0.8  # 0 gives one-step SARSA, 1 Monte Carlo returns to the batch's end
-    start_e: float = 1.0  # Epsilon, the chance of a random action, at the start
-    end_e: float = 0.1  # Epsilon's floor
-    exploration_fraction: float = 0.3  # The share of the budget over which epsilon falls
-    hidden_sizes: tuple[int, ...] = (64, 64)  # Layer widths
+    max_grad_norm: Positive[float] = 10.0  # Longer gradients are scaled down to this
+    gamma: ZeroToOne = 0.99  # Discount factor
+    trace_lambda: ZeroToOne = 0.8  # 0 gives one-step SARSA, 1 Monte Carlo returns to the batch's end
+    start_e: ZeroToOne = 1.0  # Epsilon, the chance of a random action, at the start
+    end_e: ZeroToOne = 0.1  # Epsilon's floor
+    exploration_fraction: ZeroToOne = 0.3  # The share of the budget over which epsilon falls
+    hidden_sizes: Positive[tuple[int, ...]] = (64, 64)  # Layer widths
     checkpoint_frequency: int = 1_000_000  # Transitions between checkpoints; 0 for the last one only
 
+    # ---- Run flags: the plumbing reads these ----
     seed: int = 1  # Every random stream derives from this
     env_backend: Literal["gymnasium", "gymnasium-async", "envpool"] = "gymnasium"  # What steps the envs
     env_kwargs: str = "{}"  # JSON passed to the env, such as '{"max_episode_steps": 200}'
@@ -101,19 +59,16 @@ class Args:
     save_model: bool = True  # Write checkpoints
     eval_episodes: int = 10  # Episodes in an evaluation; 0 for none
     eval_frequency: int = 0  # Transitions between evaluations; 0 for the last one only
-    eval_max_steps: int = 30_000  # An evaluation episode is cut off here
+    eval_max_steps: Positive[int] = 30_000  # An evaluation episode is cut off here
     capture_video: bool = False  # Film the last evaluation into the run's videos/
     log_info: tuple[str, ...] = ()  # Keys of the step info to log for each episode
     track: bool = False  # Log to Weights & Biases too
     wandb_project_name: str = "plainrl"  # The W&B project
     wandb_entity: str | None = None  # The W&B user or team
+    # ---- End of the run flags ----
 
     def __post_init__(self) -> None:
-        check_flags(
-            self,
-            positive="num_steps update_epochs num_minibatches max_grad_norm hidden_sizes",
-            fractions="gamma trace_lambda start_e end_e exploration_fraction",
-        )
+        check_flags(self)
         require(
             self.num_envs * self.num_steps >= self.num_minibatches,
             "A minibatch needs a transition: lower --num-minibatches or raise --num-steps.",
@@ -140,13 +95,26 @@ def lambda_returns(
 
     At a time limit and at the batch's last step, Q(s'_t, a'_t) stands in for G_{t+1}. All arrays are (steps, envs).
     """
-    discounts, traces = gamma * ~terminated, trace_lambda * ~truncated
+    discounts = gamma * ~terminated
+    traces = trace_lambda * ~truncated
 
     def step_back(later: Array, step: Array) -> tuple[Array, Array]:
         blend = next_values[step] + traces[step] * (later - next_values[step])
-        return (rewards[step] + discounts[step] * blend,) * 2
+        returns = rewards[step] + discounts[step] * blend
+        return returns, returns  # One is carried to the step before, and one is kept.
 
     return jax.lax.scan(step_back, next_values[-1], jnp.arange(len(rewards)), reverse=True)[1]
+
+
+# ---- Data ----
+
+
+class ReturnSamples(NamedTuple):
+    """A batch as the loss sees it. Each field is (steps * envs, ...)."""
+
+    observations: Array
+    actions: Array
+    returns: Array
 
 
 # ---- Networks ----
@@ -167,53 +135,12 @@ class LayerNormNetwork(nn.Module):
 
 # ---- Agent ----
 
-# Weights, targets and optimiser states by name. Whatever is in an agent's `learner` is saved.
-Learner = dict[str, Any]
-
-
-def set_up_jax(args: Args) -> Array:
-    """Returns the key for the first weights. All later noise comes from NumPy, as in the torch twin."""
-    # On a CPU, handing each small call to another thread costs more than the call.
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
-    return jax.random.key(derive_seeds(args.seed, "weights")[0])
-
-
-@functools.partial(jax.jit, static_argnames="layout")
-def unpack(packed: Array, layout: tuple[Any, ...]) -> list[Array]:
-    ends = np.cumsum([math.prod(shape) * dtype.itemsize for shape, dtype in layout])
-    return [part.view(dtype).reshape(shape) for part, (shape, dtype) in zip(jnp.split(packed, ends), layout)]
-
-
-def to_device(values: Sequence[Any]) -> list[Array]:
-    """All the arrays and numbers in one transfer."""
-    if jax.default_backend() == "cpu":
-        return list(values)
-    arrays = [np.asarray(value, jnp.result_type(value)) for value in values]
-    packed = np.concatenate([array.ravel().view(np.uint8) for array in arrays])
-    return unpack(jax.device_put(packed), tuple((array.shape, array.dtype) for array in arrays))
-
-
-def export_learner(agent: Agent) -> dict[str, Any]:
-    return flax.serialization.to_state_dict(jax.device_get(agent.learner))
-
-
-def import_learner(agent: Agent, saved: dict[str, Any]) -> None:
-    arrays = flax.serialization.from_state_dict(agent.learner, saved)
-    # The reshape fails if the checkpoint is of a network with other sizes.
-    agent.learner = jax.tree.map(lambda new, old: jax.device_put(new.reshape(old.shape)), arrays, agent.learner)
-
-
-class ReturnSamples(NamedTuple):
-    """A batch as the loss sees it. Each field is (steps * envs, ...)."""
-
-    observations: Array
-    actions: Array
-    returns: Array
-
 
 class Agent:
     def __init__(self, args: Args, spaces: Spaces) -> None:
-        self.args, self.spaces, self.updates = args, spaces, 0
+        self.args = args
+        self.spaces = spaces
+        self.updates = 0
         self.generator = np.random.default_rng(derive_seeds(args.seed, "agent"))
         self.network = LayerNormNetwork([*args.hidden_sizes, spaces.action_size])
         weights = jax.jit(self.network.init)(set_up_jax(args), np.zeros((1, spaces.observation_size), np.float32))
@@ -282,7 +209,8 @@ class Agent:
 
     def load(self, state: dict[str, Any]) -> None:
         import_learner(self, state["learner"])
-        self.updates, self.generator.bit_generator.state = state["updates"], state["generator"]
+        self.updates = state["updates"]
+        self.generator.bit_generator.state = state["generator"]
 
 
 # ---- Training ----
@@ -302,7 +230,9 @@ def train(args: Args) -> dict[str, Any]:
         actions = agent.act(envs.observations, epsilon)
 
         while global_step < args.total_timesteps:
-            previous_step, rollout, next_actions = global_step, [], []
+            previous_step = global_step
+            rollout = []
+            next_actions = []
             for _ in range(args.num_steps):
                 transitions, episodes = envs.step(actions)
                 rollout.append(transitions)
@@ -312,19 +242,18 @@ def train(args: Args) -> dict[str, Any]:
 
                 # Drawn once, for the target and for the next step, even if an update comes between.
                 epsilon = linear_schedule(args.start_e, args.end_e, exploration_steps, global_step)
-                following = actions = agent.act(envs.observations, epsilon)
+                actions = agent.act(envs.observations, epsilon)
+                following = actions
                 if transitions.truncated.any():  # The next step starts a new episode, so the target needs its own.
-                    following = np.where(
-                        transitions.truncated, agent.act(transitions.next_observations, epsilon), actions
-                    )
+                    final_actions = agent.act(transitions.next_observations, epsilon)
+                    following = np.where(transitions.truncated, final_actions, actions)
                 next_actions.append(following)
 
             remaining = 1 - previous_step / args.total_timesteps
             learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1)
-            metrics = agent.update(Transitions(*map(np.array, zip(*rollout))), np.array(next_actions), learning_rate)
-            logger.log_metrics(
-                metrics | {"charts/epsilon": epsilon, "charts/learning_rate": learning_rate}, global_step
-            )
+            metrics = agent.update(stack_steps(rollout), np.array(next_actions), learning_rate)
+            schedules = {"charts/epsilon": epsilon, "charts/learning_rate": learning_rate}
+            logger.log_metrics(metrics | schedules, global_step)
 
             if times_due(args.eval_frequency, previous_step, global_step):
                 run.evaluate(global_step)
@@ -334,57 +263,170 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing: the algorithm ends here. What follows is NumPy only, and shared with the other scripts ----
+# ---- Plumbing for jax: written by plainrl 0.2.0, checksum 9c7971f214 ----
+
+import collections
+import contextlib
+import copy
+import ctypes
+import hashlib
+import importlib.metadata
+import importlib.util
+import json
+import math
+import os
+import re
+import sys
+import time
+import uuid
+import warnings
+from collections.abc import Callable, Iterator
+from statistics import fmean
+from typing import IO, Annotated, TypeVar, get_args, get_type_hints
+
+import filelock
+import flax.serialization
+import gymnasium as gym
+import imageio.v2 as imageio
+import tyro
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.plugins.text.summary_v2 import text_pb
+from tensorboard.summary.writer.record_writer import RecordWriter
+from tqdm import tqdm
 
 
 class RunError(Exception):
     """A fault whose message says it all, so the command line shows it without a traceback."""
 
+    flags: tuple[str, ...] = ()  # The fields of `Args` that are at fault. A sweep points to where they were set.
 
-def require(condition: Any, message: str) -> None:
+
+def refusal(message: str, *flags: str) -> RunError:
+    error = RunError(message)
+    error.flags = flags
+    return error
+
+
+def require(condition: Any, message: str, *flags: str) -> None:
     if not condition:
-        raise RunError(message)
-
-
-def all_finite(array: np.ndarray) -> bool:
-    return np.count_nonzero(np.isfinite(array)) == array.size  # On a step's few numbers, `.all()` is twice as slow.
+        raise refusal(message, *flags)
 
 
 @contextlib.contextmanager
-def explaining(message: str, *kinds: type[Exception]) -> Iterator[None]:
+def explaining(message: str, *kinds: type[Exception], flags: tuple[str, ...] = ()) -> Iterator[None]:
+    """Turn these kinds of exception into a refusal, which quotes the start of their own text."""
     try:
         yield
     except kinds as error:
-        raise RunError(f"{message} ({type(error).__name__}: {error!s:.400})") from error
+        raise refusal(f"{message} ({type(error).__name__}: {error!s:.400})", *flags) from error
 
 
-def check_flags(args: Args, positive: str, fractions: str, signed: str = "") -> None:
-    """Numbers must be finite, and 0 or more unless they are named under another rule or have a negative default."""
-    positives = [*positive.split(), "total_timesteps", "num_envs", "eval_max_steps", "torch_threads"]
+def all_finite(array: np.ndarray) -> bool:
+    # On a step's few numbers, `.all()` is twice as slow.
+    return np.count_nonzero(np.isfinite(array)) == array.size
+
+
+Numbers = TypeVar("Numbers")
+Positive = Annotated[Numbers, "positive"]
+ZeroToOne = Annotated[float, "fraction"]
+
+
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def check_number(name: str, number: float, rules: set[Any]) -> None:
+    fault = f"{as_flag(name)} is {number}, but must be"
+    require(math.isfinite(number), f"{fault} finite.", name)
+    require(number > 0 or "positive" not in rules, f"{fault} above 0.", name)
+    require(number >= 0 or "signed" in rules, f"{fault} 0 or more.", name)
+    require(number <= 1 or "fraction" not in rules, f"{fault} 1 or less.", name)
+
+
+def check_flags(args: Args, positive: str = "", fractions: str = "", signed: str = "") -> None:
+    """Numbers must be finite and fit their types. Only those that are `Signed`, or negative by default, may be below 0.
+
+    The optional arguments name further flags for each rule, with spaces between them.
+    """
+    names_by_rule = {
+        "positive": [*positive.split(), "total_timesteps", "num_envs", "eval_max_steps", "torch_threads"],
+        "fraction": fractions.split(),
+        "signed": signed.split(),
+    }
+    hints = get_type_hints(type(args), include_extras=True)
     for name, value in vars(args).items():
+        rules = {rule for rule, names in names_by_rule.items() if name in names}
+        rules.update(note for note in getattr(hints.get(name), "__metadata__", ()) if isinstance(note, str))
+        default = getattr(type(args), name, None)
+        if isinstance(default, int | float) and default < 0:
+            rules.add("signed")
         for number in value if isinstance(value, tuple | list) else [value]:
             if isinstance(number, int | float):
-                fault = f"--{name.replace('_', '-')} is {number}, but must be"
-                require(math.isfinite(number), f"{fault} finite.")
-                require(number > 0 or name not in positives, f"{fault} above 0.")
-                may_be_negative = name in signed.split() or str(getattr(Args, name, "")).startswith("-")
-                require(number >= 0 or may_be_negative, f"{fault} 0 or more.")
-                require(number <= 1 or name not in fractions.split(), f"{fault} 1 or less.")
-    with explaining("""--env-kwargs must be a JSON object, like '{"key": 1}'.""", ValueError, AttributeError):
+                check_number(name, number, rules)
+    check_env_flags(args)
+
+
+def check_env_flags(args: Args) -> None:
+    fault = f"--env-id is {args.env_id}, but must look like Env-v0 or module:Env-v0."
+    require(args.env_id.count(":") < 2, fault, "env_id")
+    fault = """--env-kwargs must be a JSON object, like '{"key": 1}'."""
+    with explaining(fault, ValueError, AttributeError, flags=("env_kwargs",)):
         limit = json.loads(args.env_kwargs).get("max_episode_steps", 1)
-    require(type(limit) is int and limit > 0, f"max_episode_steps is {limit!r}, but must be a whole number above 0.")
-    require(args.eval_episodes or not args.capture_video, "--capture-video films an evaluation: raise --eval-episodes.")
-    require(args.env_id.count(":") < 2, f"--env-id is {args.env_id}, but must look like Env-v0 or module:Env-v0.")
+    fault = f"max_episode_steps is {limit!r}, but must be a whole number above 0."
+    require(type(limit) is int and limit > 0, fault, "env_kwargs")
+    fault = "--capture-video films an evaluation: raise --eval-episodes."
+    require(args.eval_episodes or not args.capture_video, fault, "capture_video", "eval_episodes")
 
 
 def derive_seeds(seed: int, stream: str, count: int = 1) -> list[int]:
     """Independent seeds for each named stream. They have 31 bits, which is all that EnvPool takes."""
-    return (np.random.SeedSequence(seed, spawn_key=tuple(stream.encode())).generate_state(count) >> 1).tolist()
+    sequence = np.random.SeedSequence(seed, spawn_key=tuple(stream.encode()))
+    return (sequence.generate_state(count) >> 1).tolist()
 
 
-def times_due(frequency: int, previous_step: int, global_step: int) -> int:
+def times_due(frequency: int | None, previous_step: int, global_step: int) -> int:
     """The multiples of `frequency` crossed, so that work per transition doesn't depend on --num-envs."""
-    return max(0, global_step // frequency - previous_step // frequency) if frequency else 0
+    if not frequency:
+        return 0
+    return max(0, global_step // frequency - previous_step // frequency)
+
+
+# Weights, targets and optimiser states by name. Whatever is in an agent's `learner` is saved.
+Learner = dict[str, Any]
+
+
+def set_up_jax(args: Args) -> Array:
+    """Returns the key for the first weights. All later noise comes from NumPy, as in the torch twin."""
+    # On a CPU, handing each small call to another thread costs more than the call.
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    return jax.random.key(derive_seeds(args.seed, "weights")[0])
+
+
+@functools.partial(jax.jit, static_argnames="layout")
+def unpack(packed: Array, layout: tuple[Any, ...]) -> list[Array]:
+    """Cut bytes into arrays. `layout` has the shape and the dtype of each."""
+    ends = np.cumsum([math.prod(shape) * dtype.itemsize for shape, dtype in layout])
+    return [part.view(dtype).reshape(shape) for part, (shape, dtype) in zip(jnp.split(packed, ends), layout)]
+
+
+def to_device(values: Sequence[Any]) -> list[Array]:
+    """All the arrays and numbers in one transfer."""
+    if jax.default_backend() == "cpu":
+        return list(values)
+    arrays = [np.asarray(value, jnp.result_type(value)) for value in values]
+    packed = np.concatenate([array.ravel().view(np.uint8) for array in arrays])
+    layout = tuple((array.shape, array.dtype) for array in arrays)
+    return unpack(jax.device_put(packed), layout)
+
+
+def export_learner(agent: Any) -> dict[str, Any]:
+    return flax.serialization.to_state_dict(jax.device_get(agent.learner))
+
+
+def import_learner(agent: Any, saved: dict[str, Any]) -> None:
+    arrays = flax.serialization.from_state_dict(agent.learner, saved)
+    # The reshape fails if the checkpoint is of a network with other sizes.
+    agent.learner = jax.tree.map(lambda new, old: jax.device_put(new.reshape(old.shape)), arrays, agent.learner)
 
 
 class Spaces(NamedTuple):
@@ -402,6 +444,82 @@ class Transitions(NamedTuple):
     truncated: Any
 
 
+def stack_steps(steps: Sequence[Any]) -> Any:
+    """Named tuples of arrays (envs, ...) -> one such tuple, of arrays (steps, envs, ...)."""
+    return type(steps[0])(*map(np.array, zip(*steps)))
+
+
+class Tally:
+    """The raw return, the length and the --log-info values of each env's episode so far."""
+
+    def __init__(self, count: int, keys: Sequence[str]) -> None:
+        self.keys = keys
+        self.returns = np.zeros(count)
+        self.lengths = np.zeros(count, int)
+        self.values: dict[tuple[int, str], list[float]] = collections.defaultdict(list)  # By env index and key.
+
+    def add(self, rewards: np.ndarray, info: dict[str, Any]) -> None:
+        """Count in a step of every env. Each entry of `info` has a value, or None, for each env."""
+        self.returns += rewards
+        self.lengths += 1
+        for key in self.keys:
+            with explaining(f"--log-info {key} must be a number or a boolean.", TypeError, ValueError):
+                for index, value in enumerate(info.get(key, [])):
+                    if value is not None:
+                        self.values[index, key].append(float(value))
+
+    def close(self, index: int) -> dict[str, float]:
+        """The scalars of this env's episode, by tag. Its next episode starts from 0."""
+        scalars = {
+            "charts/episodic_return": self.returns.item(index),
+            "charts/episodic_length": self.lengths.item(index),
+        }
+        self.returns[index] = 0
+        self.lengths[index] = 0
+        for key in self.keys:
+            values = self.values.pop((index, key), None)
+            if values:
+                scalars[f"info/{key}"] = fmean(values)
+                scalars[f"info_last/{key}"] = values[-1]
+            else:
+                warnings.warn(f"--log-info {key}: an episode ended without this key in any step.", stacklevel=1)
+        return scalars
+
+
+def env_options(args: Args) -> dict[str, Any]:
+    options = json.loads(args.env_kwargs)
+    if args.capture_video:
+        options["render_mode"] = "rgb_array"
+    return options
+
+
+def atari_hint(env_id: str) -> str:
+    if env_id.startswith("ALE/") or "NoFrameskip" in env_id or env_id.endswith("-v5"):
+        return " For an Atari game, use ppo_atari.py, dqn_atari.py, c51_atari.py or one of their JAX twins."
+    return ""
+
+
+def make_pool(env_id: str, seeds: list[int], options: dict[str, Any], atari: bool = False) -> Any:
+    """EnvPool's envs, one for each seed. `atari` says whether the script is one for Atari games."""
+    with explaining("EnvPool needs pip install envpool, libegl1 and libopengl0.", ImportError, OSError):
+        if sys.platform == "linux":  # Unless this comes first, EnvPool 1.2.5 aborts when MuJoCo renders.
+            ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
+        import envpool
+    if sys.platform == "linux":  # EnvPool counts the machine's cores, not the job's, and a waiting thread spins.
+        options = {"num_threads": min(len(seeds), len(os.sched_getaffinity(0)))} | options
+    warnings.filterwarnings("ignore", ".*Box (low|high)'s precision lowered")  # EnvPool's spaces set this off.
+
+    hint = "" if atari else atari_hint(env_id)
+    specs = envpool.registration.registry.specs
+    require(env_id in specs, f"EnvPool has no {env_id}. Check --env-id.{hint}", "env_id")
+    is_game = specs[env_id][0] == "envpool.atari"
+    cure = " It is no Atari game: use the script without _atari in its name." if atari else hint
+    require(is_game == atari, f"This script can't play {env_id}.{cure}", "env_id")
+    fault = f"Can't make {env_id}: check --env-kwargs."
+    with explaining(fault, TypeError, ValueError, RuntimeError, flags=("env_kwargs",)):
+        return envpool.make_gymnasium(env_id, num_envs=len(seeds), seed=seeds, **options)
+
+
 class SelectInfo(gym.Wrapper):
     """Hands on the --log-info values in a list, because a vector env casts bare ones to the first env's dtype."""
 
@@ -414,32 +532,8 @@ class SelectInfo(gym.Wrapper):
         return *outcome, {"selected": [info.get(key) for key in self.keys]}
 
 
-def env_options(args: Args) -> dict[str, Any]:
-    return json.loads(args.env_kwargs) | ({"render_mode": "rgb_array"} if args.capture_video else {})
-
-
-def atari_hint(env_id: str) -> str:
-    hint = " For an Atari game, use ppo_atari.py, dqn_atari.py, c51_atari.py or one of their JAX twins."
-    return hint if re.search("^ALE/|NoFrameskip|-v5$", env_id) else ""
-
-
-def make_pool(env_id: str, seeds: list[int], options: dict[str, Any], atari: bool = False) -> Any:
-    with explaining("EnvPool needs pip install envpool, libegl1 and libopengl0.", ImportError, OSError):
-        if sys.platform == "linux":  # Unless this comes first, EnvPool 1.2.5 aborts when MuJoCo renders.
-            ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
-        import envpool
-    if sys.platform == "linux":  # EnvPool counts the machine's cores, not the job's, and a waiting thread spins.
-        options = {"num_threads": min(len(seeds), len(os.sched_getaffinity(0)))} | options
-    warnings.filterwarnings("ignore", ".*Box (low|high)'s precision lowered")  # EnvPool's spaces set this off.
-    family, *_ = envpool.registration.registry.specs.get(env_id, [None])
-    require(family, f"EnvPool has no {env_id}. Check --env-id.{'' if atari else atari_hint(env_id)}")
-    cure = atari_hint(env_id) if not atari else " It is no Atari game: use the script without _atari in its name."
-    require(atari == (family == "envpool.atari"), f"This script can't play {env_id}.{cure}")
-    with explaining(f"Can't make {env_id}: check --env-kwargs.", TypeError, ValueError, RuntimeError):
-        return envpool.make_gymnasium(env_id, num_envs=len(seeds), seed=seeds, **options)
-
-
 def make_envs(args: Args, seeds: list[int]) -> Any:
+    """A vector env with one env for each seed. Gymnasium's never resets by itself."""
     options = env_options(args)
     if args.env_backend == "envpool":
         return make_pool(args.env_id, seeds, options)
@@ -447,73 +541,118 @@ def make_envs(args: Args, seeds: list[int]) -> Any:
         os.environ.setdefault("MUJOCO_GL", "egl")  # Needs no display.
     if ":" in args.env_id:
         sys.path.insert(0, str(Path.cwd()))
-    mode, settings, wrappers = "sync", {"autoreset_mode": "Disabled"}, []
-    if args.env_backend == "gymnasium-async":  # Spawned: a worker forked after JAX has started may deadlock.
-        mode, settings["context"], wrappers = "async", "spawn", [functools.partial(SelectInfo, keys=args.log_info)]
+    mode = "sync"
+    settings = {"autoreset_mode": "Disabled"}
+    wrappers = []
+    if args.env_backend == "gymnasium-async":
+        mode = "async"
+        settings["context"] = "spawn"  # A worker that is forked after JAX has started may deadlock.
+        wrappers = [functools.partial(SelectInfo, keys=args.log_info)]
     try:
         return gym.make_vec(args.env_id, len(seeds), mode, settings, wrappers, **options)
     except (gym.error.Error, ModuleNotFoundError, TypeError) as error:
         if isinstance(error, TypeError) and not any(f"argument '{key}'" in str(error) for key in options):
             raise  # The env's own bug, not a misspelt option.
-        fault = f"Can't make {args.env_id}: check --env-id and --env-kwargs. {error}"
-        raise RunError(fault + ("" if args.env_id in gym.registry else atari_hint(args.env_id))) from error
+        hint = "" if args.env_id in gym.registry else atari_hint(args.env_id)
+        fault = f"Can't make {args.env_id}: check --env-id and --env-kwargs. {error}{hint}"
+        raise refusal(fault, "env_id", "env_kwargs") from error
 
 
-class Envs(contextlib.ExitStack):
+def describe_actions(space: gym.Space) -> tuple[int, str]:
+    """The size and the kind of the actions, as `Spaces` has them."""
+    if isinstance(space, gym.spaces.Discrete):
+        return int(space.n), "discrete"
+    if isinstance(space, gym.spaces.Box) and space.dtype.kind == "f":
+        return space.low.size, "bounded" if space.is_bounded() else "unbounded"
+    return 0, "other"
+
+
+class FlatEnvs(contextlib.ExitStack):
     """Any back end as one: flat float32 observations out, actions from 0 or in [-1, 1] in."""
+
+    action_kinds: tuple[str, ...]  # Those that the agent can take.
 
     def __init__(self, args: Args, count: int, stream: str, max_steps: float = math.inf) -> None:
         super().__init__()
+        self.args = args
+        self.pooled = args.env_backend == "envpool"
         seeds = derive_seeds(args.seed, stream, count)
-        self.args, self.pooled, self.vector = args, args.env_backend == "envpool", make_envs(args, seeds)
+        self.vector = make_envs(args, seeds)
         self.callback(self.vector.close)
         # Some of EnvPool's envs ignore max_episode_steps, so steps are counted here too.
         self.max_steps = min(max_steps, json.loads(args.env_kwargs).get("max_episode_steps", math.inf))
-        self.observation_space, space = self.vector.single_observation_space, self.vector.single_action_space
+        self.observation_space = self.vector.single_observation_space
         self.batched_space = gym.vector.utils.batch_space(self.observation_space)
-        self.action_space, kind, size = space, "other", 0
-        if isinstance(space, gym.spaces.Discrete):
-            kind, size = "discrete", int(space.n)
-        elif isinstance(space, gym.spaces.Box) and space.dtype.kind == "f":
-            kind, size = "bounded" if space.is_bounded() else "unbounded", space.low.size
-            bounded = space.bounded_below & space.bounded_above
-            low, high = np.where(bounded, space.low, -1), np.where(bounded, space.high, 1)
-            self.action_center, self.action_scale = high / 2 + low / 2, high / 2 - low / 2
-        cures = {"discrete": "Use dqn.py or ppo.py", "bounded": "Use sac.py or ppo.py", "unbounded": "Use ppo.py"}
-        cure = cures.get(kind, "Wrap the env to make them Discrete or a Box of floats")
-        require(kind in ACTION_KINDS, f"This script can't take {args.env_id}'s actions, {space}. {cure}.")
-        require(self.observation_space.is_np_flattenable, f"Can't flatten {self.observation_space}. Wrap the env.")
-        filmable = self.pooled or "rgb_array" in self.vector.metadata.get("render_modes", [])
-        require(filmable or not args.capture_video, f"--capture-video needs rgb_array, which {args.env_id} lacks.")
-        self.spaces = Spaces(gym.spaces.flatdim(self.observation_space), size, kind)
-        self.observations = self.flatten(self.vector.reset(seed=None if self.pooled else seeds)[0])
+        self.action_space = self.vector.single_action_space
+        action_size, action_kind = describe_actions(self.action_space)
+        self.check(action_kind)
+        self.spaces = Spaces(gym.spaces.flatdim(self.observation_space), action_size, action_kind)
+        if action_kind != "discrete":  # An unbounded dimension is passed on as it is.
+            bounded = self.action_space.bounded_below & self.action_space.bounded_above
+            low = np.where(bounded, self.action_space.low, -1)
+            high = np.where(bounded, self.action_space.high, 1)
+            self.action_center = high / 2 + low / 2
+            self.action_scale = high / 2 - low / 2
+        batch, _ = self.vector.reset(seed=None if self.pooled else seeds)
+        self.observations = self.flatten(batch)
         self.tally = Tally(count, args.log_info)
 
+    def check(self, action_kind: str) -> None:
+        env_id = self.args.env_id
+        cures = {"discrete": "Use dqn.py or ppo.py", "bounded": "Use sac.py or ppo.py", "unbounded": "Use ppo.py"}
+        cure = cures.get(action_kind, "Wrap the env to make them Discrete or a Box of floats")
+        fault = f"This script can't take {env_id}'s actions, {self.action_space}. {cure}."
+        require(action_kind in self.action_kinds, fault)
+        require(self.observation_space.is_np_flattenable, f"Can't flatten {self.observation_space}. Wrap the env.")
+        filmable = self.pooled or "rgb_array" in self.vector.metadata.get("render_modes", [])
+        fault = f"--capture-video needs rgb_array, which {env_id} lacks."
+        require(filmable or not self.args.capture_video, fault, "capture_video")
+
     def flatten(self, batch: Any) -> np.ndarray:
-        space = self.observation_space
-        if not isinstance(space, gym.spaces.Box):
+        """A list of observations, or a vector env's batch of them -> (envs, observation_size)."""
+        if not isinstance(self.observation_space, gym.spaces.Box):
             rows = batch if isinstance(batch, list) else gym.vector.utils.iterate(self.batched_space, batch)
-            batch = [gym.spaces.flatten(space, row) for row in rows]
+            batch = [gym.spaces.flatten(self.observation_space, row) for row in rows]
         observations = np.array(batch, np.float32).reshape(len(batch), -1)
         require(all_finite(observations), "The env gave an observation that is not finite.")
         return observations
 
+    def legal(self, actions: np.ndarray) -> np.ndarray:
+        """The agent's actions in the env's own units."""
+        space = self.action_space
+        if self.spaces.action_kind == "discrete":
+            return (actions + space.start).astype(space.dtype)
+        require(all_finite(actions), "An action is not finite. Try a lower learning rate.")
+        actions = self.action_center + self.action_scale * actions.reshape(-1, *space.shape)
+        return actions.clip(space.low, space.high).astype(space.dtype)
+
     def advance(self, actions: np.ndarray) -> tuple[Any, ...]:
         """One step of the back end, with no reset. Each entry of the info holds a value for each env."""
-        space, keys = self.action_space, self.args.log_info
-        if self.spaces.action_kind == "discrete":
-            actions = (actions + space.start).astype(space.dtype)
-        else:
-            require(all_finite(actions), "An action is not finite. Try a lower learning rate.")
-            actions = self.action_center + self.action_scale * actions.reshape(-1, *space.shape)
-            actions = actions.clip(space.low, space.high).astype(space.dtype)
-        if self.args.env_backend == "gymnasium":  # The vector env's own `step` would cost a tenth of PPO's time.
-            batch, *outcome, infos = zip(*(env.step(action) for env, action in zip(self.vector.envs, actions)))
-            rewards, terminated, truncated = map(np.array, outcome, (float, bool, bool))
-            info = {key: [own.get(key) for own in infos] for key in keys}
-            return list(batch), rewards.ravel(), terminated.ravel(), truncated.ravel(), info
-        *outcome, info = self.vector.step(actions)
-        return *outcome, info if self.pooled else dict(zip(keys, zip(*info["selected"])))
+        actions = self.legal(actions)
+        if self.pooled:
+            return self.vector.step(actions)
+        if self.args.env_backend == "gymnasium-async":
+            *outcome, info = self.vector.step(actions)
+            return *outcome, dict(zip(self.args.log_info, zip(*info["selected"])))
+        # The vector env's own `step` would cost a tenth of PPO's time.
+        steps = [env.step(action) for env, action in zip(self.vector.envs, actions)]
+        batch, rewards, terminated, truncated, infos = zip(*steps)
+        return (
+            list(batch),
+            np.array(rewards, float).ravel(),
+            np.array(terminated, bool).ravel(),
+            np.array(truncated, bool).ravel(),
+            {key: [info.get(key) for info in infos] for key in self.args.log_info},
+        )
+
+    def restart(self, ended: np.ndarray) -> np.ndarray:
+        """Reset the envs that have ended, and give their first observations."""
+        indices = ended.nonzero()[0]
+        if self.pooled:
+            return self.flatten(self.vector.reset(indices.astype(np.int32))[0])
+        if self.args.env_backend == "gymnasium-async":
+            return self.flatten(self.vector.reset(options={"reset_mask": ended})[0])[ended]
+        return self.flatten([self.vector.envs[index].reset()[0] for index in indices])
 
     def step(self, actions: np.ndarray) -> tuple[Transitions, dict[int, dict[str, float]]]:
         """Step every env, then reset those that ended. Also gives their episodes' scalars, by env index."""
@@ -522,66 +661,46 @@ class Envs(contextlib.ExitStack):
         self.tally.add(rewards, info)
         if self.max_steps < math.inf:
             truncated = truncated | (self.tally.lengths >= self.max_steps)
-        before, after, ended = self.observations, self.flatten(batch), terminated | truncated
-        self.observations, indices = after.copy(), ended.nonzero()[0]
-        if len(indices) and self.pooled:
-            self.observations[ended] = self.flatten(self.vector.reset(indices.astype(np.int32))[0])
-        elif len(indices) and self.args.env_backend == "gymnasium":
-            self.observations[ended] = self.flatten([self.vector.envs[index].reset()[0] for index in indices])
-        elif len(indices):
-            self.observations[ended] = self.flatten(self.vector.reset(options={"reset_mask": ended})[0])[ended]
-        transitions = Transitions(before, actions, rewards.astype(np.float32), after, terminated, truncated)
-        return transitions, {index: self.tally.close(index) for index in indices.tolist()}
+        after = self.flatten(batch)
+        transitions = Transitions(self.observations, actions, rewards.astype(np.float32), after, terminated, truncated)
+        ended = terminated | truncated
+        indices = ended.nonzero()[0].tolist()
+        self.observations = after.copy()
+        if indices:
+            self.observations[ended] = self.restart(ended)
+        return transitions, {index: self.tally.close(index) for index in indices}
 
 
-class Tally:
-    """The raw return, the length and the --log-info values of each env's episode so far."""
-
-    def __init__(self, count: int, keys: Sequence[str]) -> None:
-        self.returns, self.lengths, self.keys = np.zeros(count), np.zeros(count, int), keys
-        self.values: dict[tuple[int, str], list[float]] = collections.defaultdict(list)
-
-    def add(self, rewards: np.ndarray, info: dict[str, Any]) -> None:
-        self.returns += rewards
-        self.lengths += 1
-        for key in self.keys:
-            with explaining(f"--log-info {key} must be a number or a boolean.", TypeError, ValueError):
-                for index, value in enumerate(info.get(key, [])):
-                    self.values[index, key] += [] if value is None else [float(value)]
-
-    def close(self, index: int) -> dict[str, float]:
-        scalars = {
-            "charts/episodic_return": self.returns.item(index),
-            "charts/episodic_length": self.lengths.item(index),
-        }
-        self.returns[index] = self.lengths[index] = 0
-        for key in self.keys:
-            if values := self.values.pop((index, key), None):
-                scalars |= {f"info/{key}": fmean(values), f"info_last/{key}": values[-1]}
-            else:
-                warnings.warn(f"--log-info {key}: an episode ended without this key in any step.", stacklevel=1)
-        return scalars
+class Envs(FlatEnvs):
+    action_kinds = ACTION_KINDS
 
 
-def evaluate(args: Args, agent: Agent, videos: Path | None = None) -> list[float]:
-    """The returns of whole episodes, played one after another so that short ones aren't favoured."""
-    player, returns = copy.copy(agent), []
-    player.generator = np.random.default_rng(derive_seeds(args.seed, "player"))  # Spares the training stream.
-    with Envs(args, 1, "evaluation", args.eval_max_steps) as envs:
-        for _ in range(args.eval_episodes):
-            episodes: dict[int, dict[str, float]] = {}
-            if videos:
-                videos.mkdir(exist_ok=True)
-                path, rate = videos / f"{time.time_ns()}.mp4", envs.vector.metadata.get("render_fps", 30)
-                video = envs.enter_context(imageio.get_writer(path, fps=rate, macro_block_size=2))
-            while not episodes:
-                if videos:
-                    video.append_data(envs.vector.render()[0])
-                _, episodes = envs.step(player.act(envs.observations))
-            if videos:
-                video.close()
-            returns.append(episodes[0]["charts/episodic_return"])
-    return returns
+class Script(NamedTuple):
+    path: Path
+    args_class: type
+    agent_class: type
+    envs_class: type
+    env_options: Callable[..., dict[str, Any]]
+    train: Callable[..., dict[str, Any]]
+    evaluate: Callable[..., list[float]]
+
+    def read_config(self, folder: Path) -> tuple[Args, str]:
+        """A run's flags and its id. A flag that is newer than the run takes its default."""
+        hints = get_type_hints(self.args_class)
+        with explaining(f"{folder} holds no run of this script. Check the path and the script.", Exception):
+            config = json.loads((folder / "config.json").read_bytes())
+            flags = {name: from_json(value, hints.get(name)) for name, value in config["args"].items()}
+            return self.args_class(**flags), config["id"]
+
+
+def from_json(value: Any, hint: Any) -> Any:
+    """JSON has neither tuples nor paths."""
+    if isinstance(value, list):
+        return tuple(value)
+    options = get_args(hint) or (hint,)
+    if isinstance(value, str) and options[0] is Path:
+        return Path(value)
+    return value
 
 
 class Logger(contextlib.ExitStack):
@@ -590,9 +709,11 @@ class Logger(contextlib.ExitStack):
     def __init__(self, args: Args, folder: Path, run_id: str, first_step: int, returns: list[float]) -> None:
         super().__init__()
         self.returns = collections.deque(returns, maxlen=100)
-        self.wandb: Any = None
         self.sps: float | None = None
-        self.clock_step, self.clock_time = 0, 0.0
+        self.clock_step = 0  # Speed is measured from this step, and this time.
+        self.clock_time = 0.0
+        self.after_metrics: Callable[[int], None] = lambda step: None  # The run puts its own work here.
+        self.wandb: Any = None
         if args.track:
             import wandb
 
@@ -604,14 +725,16 @@ class Logger(contextlib.ExitStack):
         # An indented block is shown as it is, whatever Markdown a user's text holds.
         flags = json.dumps(vars(args), indent=4, default=os.fspath).strip("{}")
         self.write(step=first_step, summary=text_pb("hyperparameters", flags))
-        pace: Any = {"mininterval": 0.2 if sys.stderr.isatty() else 30, "miniters": 0}
-        self.bar = self.enter_context(tqdm(total=args.total_timesteps, initial=first_step, unit="step", **pace))
+        interval = 0.2 if sys.stderr.isatty() else 30  # A log file keeps every redrawing.
+        self.bar = tqdm(total=args.total_timesteps, initial=first_step, unit="step", mininterval=interval, miniters=0)
+        self.callback(self.bar.close)
 
     def write(self, **fields: Any) -> None:
         RecordWriter(self.file).write(Event(wall_time=time.time(), **fields).SerializeToString())
 
     def log(self, scalars: dict[str, float], step: int) -> None:
-        self.write(step=step, summary={"value": [{"tag": tag, "simple_value": scalars[tag]} for tag in scalars]})
+        values = [{"tag": tag, "simple_value": value} for tag, value in scalars.items()]
+        self.write(step=step, summary={"value": values})
         if self.wandb:
             self.wandb.log(scalars | {"global_step": step})
 
@@ -620,39 +743,46 @@ class Logger(contextlib.ExitStack):
         self.log(scalars, step)
 
     def log_metrics(self, metrics: dict[str, Any], step: int) -> None:
+        """Log losses and schedules, and with them the speed and the mean return."""
         scalars = {tag: float(value) for tag, value in metrics.items()}
         for tag, value in scalars.items():
             require(math.isfinite(value), f"{tag} is not finite at step {step}. Try a lower learning rate.")
         if self.clock_step:
-            self.sps = scalars["charts/SPS"] = (step - self.clock_step) / (time.perf_counter() - self.clock_time)
+            self.sps = (step - self.clock_step) / (time.perf_counter() - self.clock_time)
+            scalars["charts/SPS"] = self.sps
         elif any(tag.startswith("losses/") for tag in scalars):  # Start-up and compilation are over.
-            self.clock_step, self.clock_time = step, time.perf_counter()
+            self.clock_step = step
+            self.clock_time = time.perf_counter()
         if self.returns:
             scalars["charts/avg_episodic_return"] = fmean(self.returns)
             self.bar.set_postfix_str(f"return={fmean(self.returns):.1f}", refresh=False)
         self.log(scalars, step)
         self.file.flush()
         self.bar.update(min(step, self.bar.total or step) - self.bar.n)
+        self.after_metrics(step)
 
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """Write beside `path`, then rename: a kill at any moment leaves the old file or the new one."""
-    with path.with_suffix(".partial").open("wb") as file:
+    partial = path.with_suffix(".partial")
+    with partial.open("wb") as file:
         yield file
         file.flush()
         os.fsync(file.fileno())
-    path.with_suffix(".partial").replace(path)
+    partial.replace(path)
 
 
 def save_checkpoint(folder: Path, states: dict[str, Any]) -> None:
     """Each state is stored as JSON, in which an array is the name of an entry of its own."""
     entries: dict[str, Any] = {"format": 1}
 
-    def store(array: Any) -> dict[str, str]:
-        entries[key := f"array_{len(entries)}"] = array = np.asarray(array)
+    def store(value: Any) -> dict[str, str]:
+        array = np.asarray(value)
         if array.dtype.kind == "f":  # Checking Atari's frames would take as much memory again as they do.
             require(all_finite(array), "A weight is not finite. Try a lower learning rate.")
+        key = f"array_{len(entries)}"
+        entries[key] = array
         return {"$array": key}
 
     texts = {name: json.dumps(state, default=store) for name, state in states.items()}
@@ -673,66 +803,147 @@ def load_checkpoint(folder: Path, **parts: Any) -> dict[str, Any]:
         return decoder.decode(file["progress"].item())
 
 
-def read_config(folder: Path) -> tuple[Args, str]:
-    """A run's flags and its id. A flag that is newer than the run takes its default."""
-    with explaining(f"{folder} holds no run of this script. Check the path and the script.", Exception):
-        config = json.loads((folder / "config.json").read_bytes())
-        flags: Any = {name: tuple(value) if type(value) is list else value for name, value in config["args"].items()}
-        paths = [name for name, hint in Args.__annotations__.items() if hint.startswith("Path") and flags.get(name)]
-        return Args(**flags | {name: Path(flags[name]) for name in paths}), config["id"]
+def play_episode(envs: Any, player: Agent, videos: Path | None) -> float:
+    """The return of the single env's next episode."""
+    with contextlib.ExitStack() as stack:
+        if videos:
+            videos.mkdir(exist_ok=True)
+            rate = envs.vector.metadata.get("render_fps", 30)
+            video = imageio.get_writer(videos / f"{time.time_ns()}.mp4", fps=rate, macro_block_size=2)
+            stack.callback(video.close)
+        while True:
+            if videos:
+                video.append_data(envs.vector.render()[0])
+            _, episodes = envs.step(player.act(envs.observations))
+            if episodes:
+                return episodes[0]["charts/episodic_return"]
 
 
-class Run(contextlib.ExitStack):
+def play_episodes(script: Script, args: Args, agent: Agent, videos: Path | None) -> list[float]:
+    """Episodes are played one after another in one env, so that short ones aren't favoured."""
+    player = copy.copy(agent)
+    player.generator = np.random.default_rng(derive_seeds(args.seed, "player"))  # Spares the training stream.
+    with script.envs_class(args, 1, "evaluation", args.eval_max_steps) as envs:
+        return [play_episode(envs, player, videos) for _ in range(args.eval_episodes)]
+
+
+def restore_agent(script: Script, folder: Path, args: Args | None) -> Any:
+    args = args or script.read_config(folder)[0]
+    with script.envs_class(args, 1, "evaluation") as envs:
+        agent = script.agent_class(args, envs.spaces)
+    load_checkpoint(folder, agent=agent)
+    return agent
+
+
+# What may change when a run goes on.
+FREE_FLAGS = {
+    *("total_timesteps", "run_dir", "checkpoint_frequency"),
+    *("cuda", "compile", "log_info", "log_frequency", "track"),
+    *("eval_e", "eval_episodes", "eval_frequency", "eval_max_steps", "capture_video"),
+}
+FREE_PREFIXES = ("torch_", "wandb_")
+
+
+class OtherRunError(RunError):
+    """The folder is sound, but holds another run than the one asked for."""
+
+    def __init__(self, cause: str, advice: str = "", *flags: str) -> None:
+        super().__init__(f"{cause} {advice}".strip())
+        self.cause = cause
+        self.flags = flags
+
+
+def library_versions() -> dict[str, str]:
+    libraries = ("numpy", "gymnasium", "torch", "jax", "flax", "optax", "envpool", "mujoco")
+    versions = {name: importlib.metadata.version(name) for name in libraries if name in sys.modules}
+    return versions | {"python": sys.version.split()[0]}
+
+
+class ScriptRun(contextlib.ExitStack):
     """A run's folder. Nothing is written before `start`, so a refused run leaves nothing behind."""
 
-    # What may change when a run goes on: the budget, and the flags for device, logging and evaluation.
-    FREE_FLAGS = (
-        "total_timesteps|run_dir|cuda|compile|torch_.+|log_info|log_frequency|track|wandb_.+|checkpoint_frequency"
-        "|eval_e|eval_episodes|eval_frequency|eval_max_steps|capture_video"
-    )
-
-    def __init__(self, args: Args) -> None:
+    def __init__(self, script: Script, args: Args) -> None:
         super().__init__()
+        self.script = script
+        self.args = args
         name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns() // 1000}")
-        self.args, self.folder, self.id = args, Path(args.run_dir or f"runs/{name}"), uuid.uuid4().hex
+        self.folder = Path(args.run_dir or f"runs/{name}")
+        self.id = uuid.uuid4().hex
         self.found = {path.name.split(".out.")[0] for path in self.folder.glob("*")}
         if self.found & {"config.json", "events", "checkpoint.npz", "result.json"}:
-            saved, self.id = read_config(self.folder)
-            for flag, value in vars(saved).items():
-                fault = f"{self.folder} has --{flag.replace('_', '-')} {value}. Keep that, or use a new --run-dir."
-                require(re.fullmatch(self.FREE_FLAGS, flag) or np.array_equal(value, getattr(args, flag)), fault)
+            saved, self.id = script.read_config(self.folder)
+            self.require_same_flags(saved)
         self.finished = "result.json" in self.found and self.result()["global_step"] >= args.total_timesteps
         self.progress: dict[str, Any] = {"global_step": 0, "returns": [], "event_sizes": {}}
         if self.found & {"checkpoint.npz", "result.json"} and not self.finished:
             self.progress = load_checkpoint(self.folder)
         self.first_step: int = self.progress["global_step"]
 
+    def require_same_flags(self, saved: Args) -> None:
+        for name, value in vars(saved).items():
+            free = name in FREE_FLAGS or name.startswith(FREE_PREFIXES)
+            if not free and not np.array_equal(value, getattr(self.args, name)):
+                cause = f"{self.folder} has {as_flag(name)} {value}."
+                raise OtherRunError(cause, "Keep that, or use a new --run-dir.", name)
+
     def start(self, agent: Agent, **parts: Any) -> Logger:
         """Restore the agent and any other parts that have `state` and `load`, and open the logs."""
-        args, self.agent, self.parts = self.args, agent, {"agent": agent, **parts}
-        require(not args.track or importlib.util.find_spec("wandb"), "--track needs: pip install wandb")
+        self.agent = agent
+        self.parts = {"agent": agent, **parts}
+        require(not self.args.track or importlib.util.find_spec("wandb"), "--track needs: pip install wandb")
         if self.first_step:
             load_checkpoint(self.folder, **self.parts)
         with explaining(f"Can't write to {self.folder}, or another run is using it.", OSError):
             self.folder.mkdir(parents=True, exist_ok=True)
             self.enter_context(filelock.FileLock(self.folder / ".lock", blocking=False))
-        for path in self.folder.glob("events.out.*") if "result.json" not in self.found else []:
-            # The steps after the checkpoint will be taken and logged again.
-            os.truncate(path, size) if (size := self.progress["event_sizes"].get(path.name)) else path.unlink()
-        libraries = {"numpy", "gymnasium", "torch", "jax", "flax", "optax", "envpool", "mujoco"} & {*sys.modules}
-        versions = {name: importlib.metadata.version(name) for name in libraries} | {"python": sys.version.split()[0]}
-        script_hash = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
-        setting = {"args": vars(args), "env_options": env_options(args), "versions": versions}
-        self.write_json("config.json", **setting, script_hash=script_hash, id=self.id)
-        self.logger = self.enter_context(Logger(args, self.folder, self.id, self.first_step, self.progress["returns"]))
+        if "result.json" not in self.found:
+            self.cut_curves()
+        self.write_json(
+            "config.json",
+            args=vars(self.args),
+            env_options=self.script.env_options(self.args),
+            versions=library_versions(),
+            script_hash=hashlib.sha256(self.script.path.read_bytes()).hexdigest(),
+            id=self.id,
+        )
+        self.logger = Logger(self.args, self.folder, self.id, self.first_step, self.progress["returns"])
+        self.enter_context(self.logger)
+        self.logger.after_metrics = self.note_progress
+        self.push(self.note_ending)
+        self.write_status("running", self.first_step)
         if "result.json" in self.found:  # A larger budget. Saving keeps the last evaluation's point on its curve.
             self.save(self.first_step)
             (self.folder / "result.json").unlink()
         return self.logger
 
+    def cut_curves(self) -> None:
+        """The steps after the checkpoint will be taken and logged again."""
+        for path in self.folder.glob("events.out.*"):
+            size = self.progress["event_sizes"].get(path.name)
+            if size:
+                os.truncate(path, size)
+            else:
+                path.unlink()
+
     def write_json(self, name: str, **content: Any) -> None:
         with replacing(self.folder / name) as file:
             file.write(json.dumps(content, indent=2, default=os.fspath).encode())
+
+    def write_status(self, state: str, global_step: int, error: str | None = None) -> None:
+        self.write_json("run-status.json", state=state, global_step=global_step, error=error)
+        self.status_time = time.monotonic()
+
+    def note_progress(self, global_step: int) -> None:
+        self.global_step = global_step
+        if time.monotonic() > self.status_time + 1:
+            self.write_status("running", global_step)
+
+    def note_ending(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        step = getattr(self, "global_step", self.first_step)
+        if isinstance(error, Exception):
+            self.write_status("failed", step, f"{kind.__name__}: {error}")
+        else:
+            self.write_status("stopped" if error else "finished", step)
 
     def save(self, global_step: int) -> None:
         self.logger.file.flush()
@@ -746,32 +957,87 @@ class Run(contextlib.ExitStack):
         if not self.args.eval_episodes or (global_step >= self.args.total_timesteps and not last):
             return []
         started = time.perf_counter()
-        returns = evaluate(self.args, self.agent, self.folder / "videos" if last and self.args.capture_video else None)
+        videos = self.folder / "videos" if last and self.args.capture_video else None
+        returns = self.script.evaluate(self.args, self.agent, videos)
         self.logger.log({"eval/episodic_return": fmean(returns)}, global_step)
         self.logger.clock_time += time.perf_counter() - started  # charts/SPS is the speed of training alone.
         return returns
 
     def finish(self, global_step: int) -> dict[str, Any]:
         self.save(global_step)
-        result = {"global_step": global_step, "updates": self.agent.updates, "sps": self.logger.sps}
-        train_return = fmean(self.logger.returns) if self.logger.returns else None
         eval_returns = self.evaluate(global_step, last=True)
         self.logger.close()
-        self.write_json("result.json", **result, train_return=train_return, eval_returns=eval_returns)
+        self.write_json(
+            "result.json",
+            global_step=global_step,
+            updates=self.agent.updates,
+            sps=self.logger.sps,
+            train_return=fmean(self.logger.returns) if self.logger.returns else None,
+            eval_returns=eval_returns,
+        )
         return self.result()
 
     def result(self) -> dict[str, Any]:
-        with explaining(f"{self.folder / 'result.json'} is damaged. Delete it to have it written again.", ValueError):
-            return json.loads((self.folder / "result.json").read_bytes()) | {"run_dir": str(self.folder)}
+        path = self.folder / "result.json"
+        with explaining(f"{path} is damaged. Delete it to have it written again.", ValueError):
+            return json.loads(path.read_bytes()) | {"run_dir": str(self.folder)}
+
+
+def parse_command(script: Script, command_class: type, argv: Sequence[str] | None, description: str | None) -> Any:
+    """With --resume or --evaluate, the run's saved flags take the place of the defaults."""
+    command: Any = tyro.cli(command_class, args=argv, description=description)
+    places = [place for place in (command.resume, command.evaluate, command.training.run_dir) if place]
+    require(len(places) < 2, "Give only one of --run-dir, --resume and --evaluate.")
+    folder = command.resume or command.evaluate
+    if not folder:
+        return command
+    saved = dataclasses.replace(script.read_config(folder)[0], run_dir=str(folder))
+    if command.evaluate:
+        saved = dataclasses.replace(saved, capture_video=False, eval_episodes=saved.eval_episodes or 10)
+    return tyro.cli(command_class, args=argv, default=command_class(saved))
+
+
+def run_command(script: Script, command_class: type, argv: Sequence[str] | None, description: str | None) -> None:
+    try:
+        command = parse_command(script, command_class, argv, description)
+        args = command.training
+        if command.evaluate:
+            folder = command.evaluate
+            videos = folder / "videos" if args.capture_video else None
+            returns = script.evaluate(args, restore_agent(script, folder, args), videos)
+        else:
+            result = script.train(args)
+            folder = result["run_dir"]
+            returns = result["eval_returns"]
+    except RunError as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        sys.exit("Interrupted. --resume with the run's folder goes on from its last checkpoint.")
+    print(f"eval_return={fmean(returns) if returns else math.nan} run_dir={folder}")
+
+
+def this_script() -> Script:
+    return Script(Path(__file__), Args, Agent, Envs, env_options, train, evaluate)
+
+
+class Run(ScriptRun):
+    def __init__(self, args: Args) -> None:
+        super().__init__(this_script(), args)
+
+
+def read_config(folder: Path) -> tuple[Args, str]:
+    """A run's flags and its id."""
+    return this_script().read_config(folder)
 
 
 def load_agent(folder: str | Path, args: Args | None = None) -> Agent:
     """The agent that a run saved. `agent.act(observations)` plays it."""
-    args = args or read_config(Path(folder))[0]
-    with Envs(args, 1, "evaluation") as envs:
-        agent = Agent(args, envs.spaces)
-    load_checkpoint(Path(folder), agent=agent)
-    return agent
+    return restore_agent(this_script(), Path(folder), args)
+
+
+def evaluate(args: Args, agent: Agent, videos: Path | None = None) -> list[float]:
+    """The returns of --eval-episodes whole episodes."""
+    return play_episodes(this_script(), args, agent, videos)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -782,27 +1048,28 @@ class Command:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    try:
-        command = tyro.cli(Command, args=argv, description=__doc__)
-        places = [place for place in (command.resume, command.evaluate, command.training.run_dir) if place]
-        require(len(places) < 2, "Give only one of --run-dir, --resume and --evaluate.")
-        args = command.training
-        if folder := command.resume or command.evaluate:
-            saved = dataclasses.replace(read_config(folder)[0], run_dir=str(folder))
-            if command.evaluate:
-                saved = dataclasses.replace(saved, capture_video=False, eval_episodes=saved.eval_episodes or 10)
-            args = tyro.cli(Command, args=argv, default=Command(saved)).training
-        if folder := command.evaluate:
-            returns = evaluate(args, load_agent(folder, args), folder / "videos" if args.capture_video else None)
-        else:
-            result = train(args)
-            returns, folder = result["eval_returns"], result["run_dir"]
-    except RunError as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit("Interrupted. --resume with the run's folder goes on from its last checkpoint.")
-    print(f"eval_return={fmean(returns) if returns else math.nan} run_dir={folder}")
+    run_command(this_script(), Command, argv, __doc__)
 
 
 if __name__ == "__main__":
     main()
+
+
+# /// script
+# requires-python = ">=3.11,<3.15"
+# dependencies = [
+#     "filelock==4.7.0",
+#     "flax==0.12.8; python_version < '3.12'",
+#     "flax==0.12.12; python_version >= '3.12'",
+#     "gymnasium[classic-control]==1.4.0",
+#     "imageio[ffmpeg]==2.39.0",
+#     "jax==0.10.2; python_version < '3.12'",
+#     "jax==0.12.1; python_version >= '3.12'",
+#     "numpy==2.4.6; python_version < '3.12'",
+#     "numpy==2.5.5; python_version >= '3.12'",
+#     "optax==0.2.9",
+#     "tensorboard==2.22.0",
+#     "tqdm==4.70.2",
+#     "tyro==1.0.17",
+# ]
+# ///

@@ -1,0 +1,90 @@
+"""Makes the vector env that --env-backend names."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import json
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+
+from .errors import explaining, refusal, require
+from .protocols import Args
+
+
+def env_options(args: Args) -> dict[str, Any]:
+    options = json.loads(args.env_kwargs)
+    if args.capture_video:
+        options["render_mode"] = "rgb_array"
+    return options
+
+
+def atari_hint(env_id: str) -> str:
+    if env_id.startswith("ALE/") or "NoFrameskip" in env_id or env_id.endswith("-v5"):
+        return " For an Atari game, use ppo_atari.py, dqn_atari.py, c51_atari.py or one of their JAX twins."
+    return ""
+
+
+def make_pool(env_id: str, seeds: list[int], options: dict[str, Any], atari: bool = False) -> Any:
+    """EnvPool's envs, one for each seed. `atari` says whether the script is one for Atari games."""
+    with explaining("EnvPool needs pip install envpool, libegl1 and libopengl0.", ImportError, OSError):
+        if sys.platform == "linux":  # Unless this comes first, EnvPool 1.2.5 aborts when MuJoCo renders.
+            ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
+        import envpool
+    if sys.platform == "linux":  # EnvPool counts the machine's cores, not the job's, and a waiting thread spins.
+        options = {"num_threads": min(len(seeds), len(os.sched_getaffinity(0)))} | options
+    warnings.filterwarnings("ignore", ".*Box (low|high)'s precision lowered")  # EnvPool's spaces set this off.
+
+    hint = "" if atari else atari_hint(env_id)
+    specs = envpool.registration.registry.specs
+    require(env_id in specs, f"EnvPool has no {env_id}. Check --env-id.{hint}", "env_id")
+    is_game = specs[env_id][0] == "envpool.atari"
+    cure = " It is no Atari game: use the script without _atari in its name." if atari else hint
+    require(is_game == atari, f"This script can't play {env_id}.{cure}", "env_id")
+    fault = f"Can't make {env_id}: check --env-kwargs."
+    with explaining(fault, TypeError, ValueError, RuntimeError, flags=("env_kwargs",)):
+        return envpool.make_gymnasium(env_id, num_envs=len(seeds), seed=seeds, **options)
+
+
+class SelectInfo(gym.Wrapper):
+    """Hands on the --log-info values in a list, because a vector env casts bare ones to the first env's dtype."""
+
+    def __init__(self, env: gym.Env, keys: Sequence[str]) -> None:
+        super().__init__(env)
+        self.keys = keys
+
+    def step(self, action: Any) -> Any:
+        *outcome, info = self.env.step(action)
+        return *outcome, {"selected": [info.get(key) for key in self.keys]}
+
+
+def make_envs(args: Args, seeds: list[int]) -> Any:
+    """A vector env with one env for each seed. Gymnasium's never resets by itself."""
+    options = env_options(args)
+    if args.env_backend == "envpool":
+        return make_pool(args.env_id, seeds, options)
+    if args.capture_video and sys.platform == "linux":
+        os.environ.setdefault("MUJOCO_GL", "egl")  # Needs no display.
+    if ":" in args.env_id:
+        sys.path.insert(0, str(Path.cwd()))
+    mode = "sync"
+    settings = {"autoreset_mode": "Disabled"}
+    wrappers = []
+    if args.env_backend == "gymnasium-async":
+        mode = "async"
+        settings["context"] = "spawn"  # A worker that is forked after JAX has started may deadlock.
+        wrappers = [functools.partial(SelectInfo, keys=args.log_info)]
+    try:
+        return gym.make_vec(args.env_id, len(seeds), mode, settings, wrappers, **options)
+    except (gym.error.Error, ModuleNotFoundError, TypeError) as error:
+        if isinstance(error, TypeError) and not any(f"argument '{key}'" in str(error) for key in options):
+            raise  # The env's own bug, not a misspelt option.
+        hint = "" if args.env_id in gym.registry else atari_hint(args.env_id)
+        fault = f"Can't make {args.env_id}: check --env-id and --env-kwargs. {error}{hint}"
+        raise refusal(fault, "env_id", "env_kwargs") from error

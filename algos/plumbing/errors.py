@@ -1,0 +1,40 @@
+"""Refusals: faults whose message says it all."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+
+class RunError(Exception):
+    """A fault whose message says it all, so the command line shows it without a traceback."""
+
+    flags: tuple[str, ...] = ()  # The fields of `Args` that are at fault. A sweep points to where they were set.
+
+
+def refusal(message: str, *flags: str) -> RunError:
+    error = RunError(message)
+    error.flags = flags
+    return error
+
+
+def require(condition: Any, message: str, *flags: str) -> None:
+    if not condition:
+        raise refusal(message, *flags)
+
+
+@contextlib.contextmanager
+def explaining(message: str, *kinds: type[Exception], flags: tuple[str, ...] = ()) -> Iterator[None]:
+    """Turn these kinds of exception into a refusal, which quotes the start of their own text."""
+    try:
+        yield
+    except kinds as error:
+        raise refusal(f"{message} ({type(error).__name__}: {error!s:.400})", *flags) from error
+
+
+def all_finite(array: np.ndarray) -> bool:
+    # On a step's few numbers, `.all()` is twice as slow.
+    return np.count_nonzero(np.isfinite(array)) == array.size

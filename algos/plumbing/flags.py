@@ -1,0 +1,62 @@
+"""The types that bound a flag, and the check of a script's flags against them."""
+
+from __future__ import annotations
+
+import json
+import math
+from typing import Annotated, Any, TypeVar, get_type_hints
+
+from .errors import explaining, require
+from .protocols import Args
+
+Numbers = TypeVar("Numbers")
+Positive = Annotated[Numbers, "positive"]
+Signed = Annotated[Numbers, "signed"]
+ZeroToOne = Annotated[float, "fraction"]
+
+
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def check_number(name: str, number: float, rules: set[Any]) -> None:
+    fault = f"{as_flag(name)} is {number}, but must be"
+    require(math.isfinite(number), f"{fault} finite.", name)
+    require(number > 0 or "positive" not in rules, f"{fault} above 0.", name)
+    require(number >= 0 or "signed" in rules, f"{fault} 0 or more.", name)
+    require(number <= 1 or "fraction" not in rules, f"{fault} 1 or less.", name)
+
+
+def check_flags(args: Args, positive: str = "", fractions: str = "", signed: str = "") -> None:
+    """Numbers must be finite and fit their types. Only those that are `Signed`, or negative by default, may be below 0.
+
+    The optional arguments name further flags for each rule, with spaces between them.
+    """
+    names_by_rule = {
+        "positive": [*positive.split(), "total_timesteps", "num_envs", "eval_max_steps", "torch_threads"],
+        "fraction": fractions.split(),
+        "signed": signed.split(),
+    }
+    hints = get_type_hints(type(args), include_extras=True)
+    for name, value in vars(args).items():
+        rules = {rule for rule, names in names_by_rule.items() if name in names}
+        rules.update(note for note in getattr(hints.get(name), "__metadata__", ()) if isinstance(note, str))
+        default = getattr(type(args), name, None)
+        if isinstance(default, int | float) and default < 0:
+            rules.add("signed")
+        for number in value if isinstance(value, tuple | list) else [value]:
+            if isinstance(number, int | float):
+                check_number(name, number, rules)
+    check_env_flags(args)
+
+
+def check_env_flags(args: Args) -> None:
+    fault = f"--env-id is {args.env_id}, but must look like Env-v0 or module:Env-v0."
+    require(args.env_id.count(":") < 2, fault, "env_id")
+    fault = """--env-kwargs must be a JSON object, like '{"key": 1}'."""
+    with explaining(fault, ValueError, AttributeError, flags=("env_kwargs",)):
+        limit = json.loads(args.env_kwargs).get("max_episode_steps", 1)
+    fault = f"max_episode_steps is {limit!r}, but must be a whole number above 0."
+    require(type(limit) is int and limit > 0, fault, "env_kwargs")
+    fault = "--capture-video films an evaluation: raise --eval-episodes."
+    require(args.eval_episodes or not args.capture_video, fault, "capture_video", "eval_episodes")

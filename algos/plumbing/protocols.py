@@ -1,0 +1,30 @@
+"""What the plumbing expects of a script. The script's own definitions take the place of these."""
+
+from __future__ import annotations
+
+from typing import Any, Protocol
+
+import numpy as np
+
+# The flags of the marked block are listed in run_flags.py. The plumbing also reads `env_id`, `total_timesteps` and
+# `num_envs`, and replay reads `buffer_size` and `batch_size`. Each script's own `Args` is checked against those uses.
+Args = Any
+
+ACTION_KINDS: tuple[str, ...] = ("discrete", "bounded", "unbounded")
+
+
+class Agent(Protocol):
+    generator: np.random.Generator
+    updates: int
+
+    def act(self, observations: np.ndarray) -> np.ndarray:
+        """The actions that evaluation plays."""
+
+    def state(self) -> dict[str, Any]:
+        """All that a checkpoint must hold, as JSON values and NumPy arrays."""
+
+    def load(self, state: dict[str, Any]) -> None: ...
+
+
+def train(args: Args) -> dict[str, Any]:
+    raise NotImplementedError("Each script has its own.")

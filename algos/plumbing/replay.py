@@ -1,0 +1,51 @@
+"""Replay of flat observations."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from .memory import require_memory
+from .protocols import Args
+from .spaces import Spaces, Transitions
+from .streams import derive_seeds
+
+
+class ReplayBuffer:
+    """The latest --buffer-size transitions, in a ring that is allocated once."""
+
+    def __init__(self, args: Args, spaces: Spaces) -> None:
+        self.capacity = args.buffer_size
+        self.batch_size = args.batch_size
+        self.added = 0
+        self.generator = np.random.default_rng(derive_seeds(args.seed, "replay"))
+        observation = np.dtype((np.float32, (spaces.observation_size,)))
+        action = np.dtype(np.int64 if spaces.action_kind == "discrete" else (np.float32, (spaces.action_size,)))
+        layout = Transitions(observation, action, np.dtype(np.float32), observation, np.dtype(bool), np.dtype(bool))
+        require_memory(self.capacity * sum(dtype.itemsize for dtype in layout))
+        self.fields = [np.zeros(self.capacity, dtype) for dtype in layout]
+
+    def add(self, transitions: Transitions) -> None:
+        start = self.added % self.capacity
+        end = start + len(transitions.rewards)
+        # A slice is several times as fast as a list of slots, but can't wrap around.
+        slots = slice(start, end) if end <= self.capacity else np.arange(start, end) % self.capacity
+        for field, values in zip(self.fields, transitions):
+            field[slots] = values
+        self.added += end - start
+
+    def sample(self, batch_count: int) -> Transitions:
+        """Independent batches, drawn with replacement. Each field is (batch_count, batch_size, ...)."""
+        slots = self.generator.integers(min(self.added, self.capacity), size=(batch_count, self.batch_size))
+        return Transitions(*(field.take(slots, axis=0) for field in self.fields))
+
+    def state(self) -> dict[str, Any]:
+        filled = [field[: self.added] for field in self.fields]
+        return {"fields": filled, "added": self.added, "generator": self.generator.bit_generator.state}
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.added = state["added"]
+        self.generator.bit_generator.state = state["generator"]
+        for field, filled in zip(self.fields, state["fields"]):
+            field[: self.added] = filled

@@ -1,0 +1,50 @@
+"""The flags that the plumbing reads. They are written into the marked block of each script's `Args`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from .flags import Positive
+
+
+class RunFlags:
+    seed: int = 1  # Every random stream derives from this
+    env_backend: Literal["gymnasium", "gymnasium-async", "envpool"] = "gymnasium"  # What steps the envs
+    env_kwargs: str = "{}"  # JSON passed to the env, such as '{"max_episode_steps": 200}'
+    exp_name: str = Path(__file__).stem  # Part of the default folder's name
+    run_dir: str | None = None  # The run's folder (default: a new one in runs/). A run in it goes on
+    save_model: bool = True  # Write checkpoints
+    eval_episodes: int = 10  # Episodes in an evaluation; 0 for none
+    eval_frequency: int = 0  # Transitions between evaluations; 0 for the last one only
+    eval_max_steps: Positive[int] = 30_000  # An evaluation episode is cut off here
+    capture_video: bool = False  # Film the last evaluation into the run's videos/
+    log_info: tuple[str, ...] = ()  # Keys of the step info to log for each episode
+    track: bool = False  # Log to Weights & Biases too
+    wandb_project_name: str = "plainrl"  # The W&B project
+    wandb_entity: str | None = None  # The W&B user or team
+
+
+class AtariFlags:
+    env_backend: Literal["envpool"] = "envpool"  # The only back end of this script
+
+
+class XlaFlags:
+    env_backend: Literal["envpool"] = "envpool"  # The only back end of this script
+
+
+class TorchFlags:
+    cuda: bool = True  # Use a GPU if there is one
+    torch_deterministic: bool = True  # Keep cuDNN to its repeatable routines
+    torch_threads: Positive[int] = 1  # CPU threads. More than 1 pays only for wide networks
+
+
+class AtariTorchFlags:
+    torch_threads: int = torch.get_num_threads()  # CPU threads. Convolutions gain from every core
+    torch_bfloat16: bool = False  # Multiply in bfloat16 below the heads. Fast only on hardware that has it
+
+
+class CompileFlags:
+    compile: bool = False  # Compile the update, with CUDA graphs on a GPU

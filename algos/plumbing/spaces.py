@@ -1,0 +1,28 @@
+"""What an agent knows of its envs, and what it gets from them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Spaces(NamedTuple):
+    observation_size: int
+    action_size: int  # Choices of a discrete action, or dimensions of a continuous one.
+    action_kind: str  # discrete, bounded or unbounded
+
+
+class Transitions(NamedTuple):
+    observations: Any
+    actions: Any  # As the agent gave them: neither clipped nor rescaled.
+    rewards: Any
+    next_observations: Any  # At an episode's end, its final observation and never the next one's first.
+    terminated: Any
+    truncated: Any
+
+
+def stack_steps(steps: Sequence[Any]) -> Any:
+    """Named tuples of arrays (envs, ...) -> one such tuple, of arrays (steps, envs, ...)."""
+    return type(steps[0])(*map(np.array, zip(*steps)))
