@@ -76,10 +76,8 @@ class Args:
 
     def __post_init__(self) -> None:
         check_flags(self)
-        require(
-            self.n_atoms >= 2 and self.v_min < self.v_max,
-            "The support needs --n-atoms 2 or more, and --v-min below --v-max.",
-        )
+        fault = "The support needs --n-atoms 2 or more, and --v-min below --v-max."
+        require(self.n_atoms >= 2 and self.v_min < self.v_max, fault, "n_atoms", "v_min", "v_max")
 
 
 # ---- Maths ----
@@ -273,7 +271,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for jax: written by plainrl 0.2.0, checksum 39901cc81d ----
+# ---- Plumbing for jax: written by plainrl 0.2.0, checksum ad3ca1f236 ----
 
 import collections
 import contextlib
@@ -770,7 +768,7 @@ class Logger(contextlib.ExitStack):
             import wandb
 
             place = args.wandb_entity, args.wandb_project_name, folder, run_id, folder.name
-            self.wandb = self.enter_context(wandb.init(*place, config=vars(args), resume="allow"))
+            self.wandb = self.enter_context(wandb.init(*place, config=dict(vars(args)), resume="allow"))
             self.wandb.define_metric("*", step_metric="global_step")
         self.file = self.enter_context((folder / f"events.out.tfevents.{time.time_ns()}").open("wb"))
         self.write(file_version="brain.Event:2")

@@ -280,7 +280,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for atari, torch: written by plainrl 0.2.0, checksum fbcb41073e ----
+# ---- Plumbing for atari, torch: written by plainrl 0.2.0, checksum 31f23d4b3d ----
 
 import collections
 import contextlib
@@ -775,7 +775,7 @@ class Logger(contextlib.ExitStack):
             import wandb
 
             place = args.wandb_entity, args.wandb_project_name, folder, run_id, folder.name
-            self.wandb = self.enter_context(wandb.init(*place, config=vars(args), resume="allow"))
+            self.wandb = self.enter_context(wandb.init(*place, config=dict(vars(args)), resume="allow"))
             self.wandb.define_metric("*", step_metric="global_step")
         self.file = self.enter_context((folder / f"events.out.tfevents.{time.time_ns()}").open("wb"))
         self.write(file_version="brain.Event:2")

@@ -73,10 +73,8 @@ class Args:
 
     def __post_init__(self) -> None:
         check_flags(self)
-        require(
-            self.num_envs * self.num_steps >= 2 * self.num_minibatches,
-            "A minibatch needs 2 transitions or more: lower --num-minibatches or raise --num-steps.",
-        )
+        fault = "A minibatch needs 2 transitions or more: lower --num-minibatches or raise --num-steps."
+        require(self.num_envs * self.num_steps >= 2 * self.num_minibatches, fault, "num_minibatches", "num_steps")
 
 
 # ---- Maths ----
@@ -348,7 +346,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for atari, torch: written by plainrl 0.2.0, checksum 983265f809 ----
+# ---- Plumbing for atari, torch: written by plainrl 0.2.0, checksum ffcb068823 ----
 
 import collections
 import contextlib
@@ -762,7 +760,7 @@ class Logger(contextlib.ExitStack):
             import wandb
 
             place = args.wandb_entity, args.wandb_project_name, folder, run_id, folder.name
-            self.wandb = self.enter_context(wandb.init(*place, config=vars(args), resume="allow"))
+            self.wandb = self.enter_context(wandb.init(*place, config=dict(vars(args)), resume="allow"))
             self.wandb.define_metric("*", step_metric="global_step")
         self.file = self.enter_context((folder / f"events.out.tfevents.{time.time_ns()}").open("wb"))
         self.write(file_version="brain.Event:2")

@@ -74,10 +74,9 @@ class Args:
 
     def __post_init__(self) -> None:
         check_flags(self)
-        require(  # Up to half of an env's steps are resets.
-            self.num_envs * (self.num_steps // 2) >= 2 * self.num_minibatches,
-            "A minibatch needs 2 transitions or more: lower --num-minibatches or raise --num-steps.",
-        )
+        fewest = self.num_envs * (self.num_steps // 2)  # Up to half of an env's steps are resets.
+        fault = "A minibatch needs 2 transitions or more: lower --num-minibatches or raise --num-steps."
+        require(fewest >= 2 * self.num_minibatches, fault, "num_minibatches", "num_steps")
 
 
 # ---- Maths ----
@@ -361,7 +360,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for atari, jax, xla: written by plainrl 0.2.0, checksum a7ee8fea25 ----
+# ---- Plumbing for atari, jax, xla: written by plainrl 0.2.0, checksum de97b8796a ----
 
 import collections
 import contextlib
@@ -753,7 +752,7 @@ class Logger(contextlib.ExitStack):
             import wandb
 
             place = args.wandb_entity, args.wandb_project_name, folder, run_id, folder.name
-            self.wandb = self.enter_context(wandb.init(*place, config=vars(args), resume="allow"))
+            self.wandb = self.enter_context(wandb.init(*place, config=dict(vars(args)), resume="allow"))
             self.wandb.define_metric("*", step_metric="global_step")
         self.file = self.enter_context((folder / f"events.out.tfevents.{time.time_ns()}").open("wb"))
         self.write(file_version="brain.Event:2")

@@ -73,7 +73,7 @@ class Args:
 
     def __post_init__(self) -> None:
         check_flags(self)
-        require(self.alpha or not self.autotune, "--alpha 0 can't be tuned: raise it, or add --no-autotune.")
+        require(self.alpha or not self.autotune, "--alpha 0 can't be tuned: raise it, or add --no-autotune.", "alpha")
 
 
 # ---- Maths ----
@@ -322,7 +322,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for jax: written by plainrl 0.2.0, checksum ac61c5987f ----
+# ---- Plumbing for jax: written by plainrl 0.2.0, checksum cefa59bc0b ----
 
 import collections
 import contextlib
@@ -830,7 +830,7 @@ class Logger(contextlib.ExitStack):
             import wandb
 
             place = args.wandb_entity, args.wandb_project_name, folder, run_id, folder.name
-            self.wandb = self.enter_context(wandb.init(*place, config=vars(args), resume="allow"))
+            self.wandb = self.enter_context(wandb.init(*place, config=dict(vars(args)), resume="allow"))
             self.wandb.define_metric("*", step_metric="global_step")
         self.file = self.enter_context((folder / f"events.out.tfevents.{time.time_ns()}").open("wb"))
         self.write(file_version="brain.Event:2")

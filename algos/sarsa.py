@@ -70,10 +70,8 @@ class Args:
 
     def __post_init__(self) -> None:
         check_flags(self)
-        require(
-            self.num_envs * self.num_steps >= self.num_minibatches,
-            "A minibatch needs a transition: lower --num-minibatches or raise --num-steps.",
-        )
+        fault = "A minibatch needs a transition: lower --num-minibatches or raise --num-steps."
+        require(self.num_envs * self.num_steps >= self.num_minibatches, fault, "num_minibatches", "num_steps")
 
 
 # ---- Maths ----
@@ -256,7 +254,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for torch: written by plainrl 0.2.0, checksum fa4b91a3f6 ----
+# ---- Plumbing for torch: written by plainrl 0.2.0, checksum 0cc158ef47 ----
 
 import collections
 import contextlib
@@ -785,7 +783,7 @@ class Logger(contextlib.ExitStack):
             import wandb
 
             place = args.wandb_entity, args.wandb_project_name, folder, run_id, folder.name
-            self.wandb = self.enter_context(wandb.init(*place, config=vars(args), resume="allow"))
+            self.wandb = self.enter_context(wandb.init(*place, config=dict(vars(args)), resume="allow"))
             self.wandb.define_metric("*", step_metric="global_step")
         self.file = self.enter_context((folder / f"events.out.tfevents.{time.time_ns()}").open("wb"))
         self.write(file_version="brain.Event:2")

@@ -69,10 +69,8 @@ class Args:
 
     def __post_init__(self) -> None:
         check_flags(self)
-        require(
-            self.num_envs * self.num_steps >= self.num_minibatches,
-            "A minibatch needs a transition: lower --num-minibatches or raise --num-steps.",
-        )
+        fault = "A minibatch needs a transition: lower --num-minibatches or raise --num-steps."
+        require(self.num_envs * self.num_steps >= self.num_minibatches, fault, "num_minibatches", "num_steps")
 
 
 # ---- Maths ----
@@ -263,7 +261,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for jax: written by plainrl 0.2.0, checksum 9c7971f214 ----
+# ---- Plumbing for jax: written by plainrl 0.2.0, checksum 77609313a5 ----
 
 import collections
 import contextlib
@@ -718,7 +716,7 @@ class Logger(contextlib.ExitStack):
             import wandb
 
             place = args.wandb_entity, args.wandb_project_name, folder, run_id, folder.name
-            self.wandb = self.enter_context(wandb.init(*place, config=vars(args), resume="allow"))
+            self.wandb = self.enter_context(wandb.init(*place, config=dict(vars(args)), resume="allow"))
             self.wandb.define_metric("*", step_metric="global_step")
         self.file = self.enter_context((folder / f"events.out.tfevents.{time.time_ns()}").open("wb"))
         self.write(file_version="brain.Event:2")

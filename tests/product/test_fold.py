@@ -1,0 +1,137 @@
+"""The shipped scripts: lower halves that come from the one source, and upper halves that agree with each other."""
+
+import ast
+import collections
+import dataclasses
+import difflib
+import re
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+from harness import PPO, ROOT, SCRIPTS, every_script, for_scripts
+
+from plainrl.fold import library
+from plainrl.fold.__main__ import main as fold
+from plainrl.fold.halves import HEADER, split
+from plainrl.fold.source import names_used, read_blocks
+from plainrl.fold.writer import select
+from plainrl.plumbing import MODULES
+
+
+def halves(script):
+    return split(script.path.read_bytes())
+
+
+def sections(script):
+    """The upper half's definitions, by the title that they stand under."""
+    found = collections.defaultdict(dict)
+    title = "Flags"
+    for block in read_blocks(halves(script).upper):
+        title = [title, *re.findall(r"^# ---- (\w+) ----$", block.text, re.MULTILINE)][-1]
+        if block.name:
+            found[title][block.name] = block._replace(text=re.sub(r"# ---- \w+ ----", "", block.text).strip())
+    return found
+
+
+def test_no_script_is_stale():
+    fold(["--check"])
+
+
+def test_a_stale_script_is_named_and_then_written_again_whatever_it_is_called():
+    fresh = PPO.path.read_text()
+    path = Path("ppo_lstm_atari_jax.py")
+    path.write_text(fresh.replace("seed: int = 1", "seed: int = 2").replace("maxlen=100", "maxlen=99"))
+    with pytest.raises(SystemExit, match=r"Stale: ppo_lstm_atari_jax\.py"):
+        fold(["--check", str(path)])
+    fold([str(path)])
+    assert path.read_text() == fresh
+
+
+def test_the_lower_half_holds_what_the_upper_half_uses_and_nothing_that_it_defines():
+    upper = halves(PPO).upper
+    assert not {"ReplayBuffer", "require_memory", "unpack"} & select(upper, {"torch"}).keys()
+    assert "ReplayBuffer" not in select(upper + "def f(ReplayBuffer): return ReplayBuffer", {"torch"})
+    assert {"ReplayBuffer", "require_memory"} <= select(upper + "def f(): return ReplayBuffer", {"torch"}).keys()
+    assert "Tally" in select(upper, {"torch"})
+    assert "Tally" not in select(upper + "class Tally: ...", {"torch"})
+
+
+def test_every_module_is_listed_and_every_definition_reaches_a_script():
+    assert {path.stem for path in library.PLUMBING.glob("*.py")} == {*MODULES, "__init__", "run_flags"}
+    offered = {(module, name) for module in MODULES for name in library.module_definitions(module)}
+    for script in SCRIPTS:
+        chosen = select(halves(script).upper, halves(script).words)
+        offered -= {(definition.module, name) for name, definition in chosen.items()}
+    assert {module for module, _ in offered} == {"protocols"}
+
+
+@every_script
+def test_a_name_means_the_same_in_a_script_as_in_the_package(script):
+    chosen = select(halves(script).upper, halves(script).words)
+    for name, definition in chosen.items():
+        blocks = library.module_blocks(definition.module)
+        origins = {entry.name: entry.module[1:] for block in blocks for entry in block.imports}
+        for used in definition.uses & chosen.keys() if definition.module != "binding" else ():
+            assert origins.get(used, definition.module) == chosen[used].module, f"{used}, in {name}"
+
+
+def test_equal_names_above_the_fold_have_equal_text():
+    first = {}
+    for script in SCRIPTS:
+        found = sections(script)
+        # A network's class depends on what it sees, and Samples on whether resets are masked.
+        shared = [(script.jax, block) for block in found["Maths"].values()]
+        shared += [((script.jax, script.facts.envs), block) for block in found["Networks"].values()]
+        shared += [((script.jax, script.xla), block) for block in found["Data"].values()]
+        shared.append((frozenset([script, script.twin]), found["Training"]["train"]))
+        for group, block in shared:
+            other, text = first.setdefault((group, block.name), (script, block.text))
+            lines = difflib.unified_diff(text.split("\n"), block.text.split("\n"), other.name, script.name)
+            assert text == block.text, "\n".join(lines)
+
+
+@for_scripts(lambda script: script.twin and not script.jax)
+def test_twins_have_the_same_flags_and_maths(script):
+    def flags(script):
+        fields = dataclasses.fields(script.Args)
+        shared = [field for field in fields if not re.match("cuda|torch_|compile|exp_name", field.name)]
+        return [(field.name, field.type, field.default) for field in shared]
+
+    def signatures(script):
+        maths = sections(script)["Maths"]
+        return [(name, ast.unparse(block.node.args).replace("Tensor", "Array")) for name, block in maths.items()]
+
+    assert flags(script) == flags(script.twin)
+    assert signatures(script) == signatures(script.twin) != []
+
+
+@every_script
+def test_the_upper_half_is_in_reading_order_and_all_of_it_is_used(script):
+    found = sections(script)
+    assert [title for title in found if title != "Data"] == ["Flags", "Maths", "Networks", "Agent", "Training"]
+    assert list(found["Agent"]) == ["Agent"]
+    source = script.path.read_text()
+    assert {name for section in found.values() for name in section} <= names_used(source)
+    outside = source.replace(found["Flags"]["Args"].text, "")
+    unread = {field.name for field in dataclasses.fields(script.Args)} - set(re.findall(r"args\.(\w+)", outside))
+    assert unread <= (set() if script.general else {"env_backend"})  # There, it lets a suite name EnvPool for all.
+
+
+def test_the_pins_are_the_locked_versions():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    assert (library.PINS["version"], library.PINS["python"]) == (project["version"], project["requires-python"])
+    locked = tomllib.loads((ROOT / "uv.lock").read_text())["package"]
+    for name, lines in library.PINS["packages"].items():
+        pinned = {re.search(r"==([\w.]+)", line)[1] for line in lines}
+        assert pinned == {package["version"] for package in locked if package["name"] == name}, name
+
+
+@every_script
+def test_the_header_pins_what_the_script_imports(script):
+    source = script.path.read_text()
+    requirements = tomllib.loads(re.sub(r"(?m)^# ?", "", HEADER.search(source)[1]))["dependencies"]
+    imported = set(re.findall(r"^(?:import|from) (\w+)", source, re.MULTILINE)) - sys.stdlib_module_names
+    needed = imported | (set() if script.general else {"envpool", "gymnasium"})
+    assert {re.match(r"\w+", line)[0] for line in requirements} == needed

@@ -1,0 +1,164 @@
+"""`plainrl refresh` and `plainrl copy --short`, on copies as users keep them."""
+
+import ast
+import builtins
+import importlib
+import sys
+import tarfile
+from pathlib import Path
+
+import pytest
+from harness import PPO, ROOT, SCRIPTS, Script, contents, for_scripts, named, repeatable_curves
+
+from plainrl.__main__ import main
+from plainrl.fold.halves import HEADER
+from plainrl.fold.source import names_defined, names_used
+
+FOLD = b"# ---- Plumbing"
+with tarfile.open(ROOT / "tests/product/released_scripts.tar.xz") as archive:
+    RELEASED = {Path(member.name).stem: archive.extractfile(member).read() for member in archive}
+MINE = Path("mine.py")
+
+
+@pytest.fixture
+def load(monkeypatch, tmp_path):
+    """Imports a file in the test's folder."""
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def load(name):
+        monkeypatch.setitem(sys.modules, name, None)  # So that it is forgotten after the test.
+        del sys.modules[name]
+        importlib.invalidate_caches()
+        return importlib.import_module(name)
+
+    return load
+
+
+def refreshed(content, capsys):
+    MINE.write_bytes(content)
+    main(["refresh", "mine.py"])
+    return capsys.readouterr().out
+
+
+def curves_of(module, script, folder):
+    module.train(module.Args(**script.flags(total_timesteps=64, eval_episodes=1, eval_max_steps=20, run_dir=folder)))
+    return repeatable_curves(folder)
+
+
+def unbound_names(source):
+    return names_used(source) - names_defined(source) - {"__file__", *dir(builtins)}
+
+
+@for_scripts(lambda script: script.name in RELEASED)
+def test_a_released_copy_keeps_its_upper_half_and_its_names_and_is_then_up_to_date(script, capsys):
+    old = RELEASED[script.name]
+    said = refreshed(old, capsys)
+    new = MINE.read_bytes()
+    assert new.partition(FOLD)[0] == old.partition(FOLD)[0]
+    assert Path("mine.py.old").read_bytes() == old
+    assert "Edited" not in said
+    assert len(HEADER.findall(new.decode())) == 1
+    assert unbound_names(new.decode()) == set()
+    defined = {node.name for node in ast.parse(old).body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+    assert defined <= names_defined(new.decode())
+    before = contents(".")
+    main(["refresh", "mine.py"])
+    assert (capsys.readouterr().out, contents(".")) == ("mine.py: up to date.\n", before)
+
+
+@named("ppo", "td3_jax", "dqn_atari", "ppo_xla_jax")
+def test_a_released_copy_learns_the_same_after_a_refresh(script, load, capsys):
+    Path("before.py").write_bytes(RELEASED[script.name])
+    refreshed(RELEASED[script.name], capsys)
+    assert curves_of(load("mine"), script, "new") == curves_of(load("before"), script, "old") != {}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "latin-1"])
+@pytest.mark.parametrize("source", [RELEASED["ppo"], PPO.path.read_bytes()], ids=["released", "current"])
+def test_windows_line_ends_and_encodings_are_kept(source, encoding, capsys):
+    text = source.decode().replace("ACTION_KINDS =", "# Für mich  \nACTION_KINDS =").replace("=100)", "=99)")
+    text = ("# coding: latin-1\n" if encoding == "latin-1" else "") + text
+    old = text.replace("\n", "\r\n").encode(encoding)
+    said = refreshed(old, capsys)
+    new = MINE.read_bytes()
+    assert "now only in mine.py.old: Logger (line" in said and said.count("(line") == 1
+    assert new.partition(FOLD)[0] == old.partition(FOLD)[0]
+    assert new.count(b"\n") == new.count(b"\r\n") and b"maxlen=100" in new
+    ast.parse(new)
+
+
+@pytest.mark.parametrize("source", [RELEASED["ppo"], PPO.path.read_bytes()], ids=["released", "current"])
+def test_nothing_that_a_user_wrote_below_the_fold_is_lost(source, load, capsys):
+    additions = "import zlib\n\n\nclass Loud(Logger):\n    code = zlib.crc32(b'')\n\n\nLoud.volume = 11\n\n\n"
+    text = source.decode().replace('if __name__ == "__main__":\n', f'{additions}if __name__ == "__main__":\n    1\n')
+    text = text.replace("class Tally:", "# My note on tallies.\nclass Tally:") + "# My last word.\n"
+    text = text.replace('#     "tqdm', '#     "scipy>=1",\n#     "tqdm')
+    Path("mine.py.old").write_text("an earlier one")
+    said = refreshed(text.encode(), capsys)
+
+    line = text.split("\n").index("class Tally:") + 1
+    assert f"now only in mine.py.old1: Tally (line {line})." in said
+    assert (Path("mine.py.old").read_text(), Path("mine.py.old1").read_text()) == ("an earlier one", text)
+    new = MINE.read_text()
+    assert all(new.count(kept) == 1 for kept in ("# My last word.", "scipy>=1", '"__main__":\n    1\n'))
+    assert (load("mine").Loud.code, sys.modules["mine"].Loud.volume) == (0, 11)
+    main(["refresh", "mine.py"])
+    assert MINE.read_text() == new
+
+
+def test_a_definition_that_is_moved_above_the_fold_is_the_one_that_runs(load, capsys):
+    own = "def evaluate(args, agent, videos=None):\n    return [7.0]\n\n\n"
+    for flags in ([], ["--short"]):
+        main(["copy", "ppo", "copy.py", *flags])
+        refreshed(Path("copy.py").read_bytes().replace(FOLD, own.encode() + FOLD), capsys)
+        Path("copy.py").unlink()
+        mine = load("mine")
+        assert mine.train(mine.Args(**PPO.flags(eval_episodes=1)))["eval_returns"] == [7.0]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"print(1)\n", "no fold"),
+        (RELEASED["ppo"].replace(b"class Agent:", b"class Agent"), "not valid Python"),
+        (RELEASED["ppo"].replace(b"class Agent:", b"class Player:"), "no Agent above the fold"),
+        (RELEASED["ppo"].replace(FOLD, b"def refusal(): ...\n" + FOLD), "It defines refusal, and so does"),
+        (PPO.path.read_bytes().replace(b"Plumbing for torch", b"Plumbing for keras"), "asks for keras"),
+    ],
+    ids=["foreign", "broken", "renamed", "clash", "word"],
+)
+def test_a_file_that_is_refused_is_left_alone_and_the_next_is_still_refreshed(content, cause, capsys):
+    MINE.write_bytes(content)
+    Path("other one.py").write_bytes(RELEASED["dqn"])
+    with pytest.raises(SystemExit, match="1"):
+        main(["refresh", "mine.py", "missing.py", "other one.py"])
+    assert cause in capsys.readouterr().err
+    assert MINE.read_bytes() == content
+    assert {path.name for path in Path().iterdir()} == {"mine.py", "other one.py", "other one.py.old"}
+
+
+def test_every_short_copy_is_its_upper_half_and_a_few_lines(load):
+    for script in SCRIPTS:
+        main(["copy", script.name, f"my_{script.name}.py", "--short"])
+        upper, _, lower = Path(f"my_{script.name}.py").read_bytes().partition(FOLD)
+        assert upper == script.path.read_bytes().partition(FOLD)[0]
+        assert lower.count(b"\n") < 100
+        assert unbound_names((upper + FOLD + lower).decode()) == set()
+        assert load(f"my_{script.name}").Args().exp_name == f"my_{script.name}"
+
+
+@named("ppo", "sac_jax", "dqn_atari", "ppo_xla_jax")
+def test_a_short_copy_learns_the_same_as_the_whole_file(script, load):
+    main(["copy", script.name, "mine.py", "--short"])
+    mine = load("mine")
+    assert curves_of(mine, script, "short") == curves_of(script.module, script, "whole") != {}
+    assert isinstance(mine.load_agent("short"), mine.Agent)
+
+
+def test_two_short_copies_keep_their_own_kinds_of_action(load):
+    for name in ("dqn", "sac"):
+        main(["copy", name, f"my_{name}.py", "--short"])
+    dqn, sac = load("my_dqn"), load("my_sac")
+    sac.Envs(sac.Args(), 1, "test").close()
+    with pytest.raises(dqn.RunError, match="can't take Pendulum"):
+        dqn.train(dqn.Args(**Script("dqn").flags(env_id="Pendulum-v1")))
