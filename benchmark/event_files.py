@@ -1,5 +1,6 @@
 """Reads the TensorBoard files of a run."""
 
+import re
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 import numpy as np
 from tensorboard.compat.proto.event_pb2 import Event
 
+# Other writers, such as torch's SummaryWriter, add the host's name after the time.
+OWN_FILE = re.compile(r"events\.out\.tfevents\.[0-9]+")
 RETURN_TAG = "charts/episodic_return"
 STEP, SECONDS, RETURN = range(3)  # The columns of `read_episodes`.
 # A record is its length and that length's checksum, then the event, then the event's checksum.
@@ -16,7 +19,7 @@ FOOTER_BYTES = 4
 
 def event_files(folder: Path) -> list[Path]:
     """One for each start of the run, oldest first."""
-    return sorted(folder.glob("events.out.tfevents.*"))
+    return sorted(path for path in folder.glob("events.*") if OWN_FILE.fullmatch(path.name))
 
 
 def records(path: Path, offset: int = 0) -> Iterator[bytes]:

@@ -33,8 +33,28 @@ def folder_name(name: str) -> str:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
-    return json.loads(path.read_bytes()) if path.exists() else {}
+    """Empty if there is no such file. Raises ValueError if it is damaged."""
+    if not path.exists():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path.name} is damaged: {error}") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path.name} is damaged: it holds no JSON object")
+    return content
+
+
+def read_json_or_nothing(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing or damaged. The run's own script says what is wrong when it is started."""
+    try:
+        return read_json(path)
+    except (OSError, ValueError):
+        return {}
+
+
+def has_sound_config(folder: Path) -> bool:
+    return isinstance(read_json_or_nothing(folder / CONFIG).get("args"), dict)
 
 
 def write_atomically(path: Path, content: bytes) -> None:

@@ -2,26 +2,17 @@
 
 import contextlib
 from pathlib import Path
-from typing import Any
 
 from google.protobuf.message import DecodeError
 from tensorboard.compat.proto.event_pb2 import Event
 
 from plainrl.benchmark.event_files import FOOTER_BYTES, HEADER_BYTES, RETURN_TAG, event_files, records
-from plainrl.benchmark.folders import STATUS, read_json
-
-
-def read_status(folder: Path) -> dict[str, Any]:
-    """Empty if there is none to be read. It only informs, so its loss must stop nothing."""
-    try:
-        return read_json(folder / STATUS)
-    except (OSError, ValueError):
-        return {}
+from plainrl.benchmark.folders import STATUS, read_json_or_nothing
 
 
 def recorded_error(folder: Path) -> str:
     """The script's own account of why its latest start failed, if it gave one."""
-    return str(read_status(folder).get("error") or "")
+    return str(read_json_or_nothing(folder / STATUS).get("error") or "")
 
 
 def steps_taken_by(event: Event) -> int:
@@ -40,7 +31,7 @@ class Progress:
         self.logged_steps = 0
 
     def steps(self) -> int:
-        steps = read_status(self.folder).get("global_step")
+        steps = read_json_or_nothing(self.folder / STATUS).get("global_step")
         if isinstance(steps, int):
             return steps
         # A script that is resuming may delete a file between its being listed and read.

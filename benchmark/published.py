@@ -1,10 +1,13 @@
 """Finds the published score that a run can be set beside."""
 
 import csv
-import re
 from pathlib import Path
 
 from plainrl.benchmark.runs import Run
+
+# What a shipped script's name may add to its algorithm's, from the last to the first.
+SUFFIXES = ("_jax", "_pure", "_xla", "_atari")
+ENV_ALTERING_FLAGS = ("env_kwargs", "env_wrappers", "obs_keys")
 
 
 def read_published() -> list[dict[str, str]]:
@@ -12,16 +15,18 @@ def read_published() -> list[dict[str, str]]:
         return list(csv.DictReader(file))
 
 
+def algorithm_of(shipped_script: str) -> str:
+    for suffix in SUFFIXES:
+        shipped_script = shipped_script.removesuffix(suffix)
+    return shipped_script
+
+
 def published_match(run: Run, metric: str, published: list[dict[str, str]]) -> dict[str, str] | None:
     """The same algorithm, metric and unaltered env, in the same framework if there is a choice."""
-    if run.args["env_kwargs"]:
+    if any(run.args.get(flag) for flag in ENV_ALTERING_FLAGS):
         return None
-    words = re.split("[^a-z0-9]", run.script.lower())
-    matches = [
-        row
-        for row in published
-        if row["algorithm"] in words and row["env_id"] == run.args["env_id"] and row["metric"] == metric
-    ]
+    wanted = (algorithm_of(run.script), run.args["env_id"], metric)
+    matches = [row for row in published if (row["algorithm"], row["env_id"], row["metric"]) == wanted]
     framework = "jax" if "flax" in run.versions else "torch"  # EnvPool imports JAX in a torch run too.
     for row in matches:
         if row["framework"] == framework:

@@ -3,22 +3,28 @@
 import collections
 import dataclasses
 import json
-import re
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from plainrl.benchmark.event_files import STEP, read_episodes
-from plainrl.benchmark.folders import CONFIG, FAILURE, JOB, RESULT, log_tail, read_json
-from plainrl.benchmark.progress import recorded_error
+from plainrl.benchmark.discovery import find_runs
+from plainrl.benchmark.event_files import event_files, read_episodes
+from plainrl.benchmark.folders import CONFIG, FAILURE, JOB, RESULT, STATUS, log_tail, read_json
+from plainrl.benchmark.lineage import default_flags, shipped_ancestor
+from plainrl.benchmark.progress import Progress, recorded_error
 
 # Flags that leave what is measured as it was. Runs that differ only in these are repeats of one experiment.
-INCIDENTAL_FLAGS = re.compile(
-    "seed|run_dir|exp_name|cuda|compile|torch_.+|log_.+|track|wandb_.+|checkpoint_frequency|save_model"
-    "|eval_frequency|eval_episodes|capture_video"
-)
+INCIDENTAL_FLAGS = frozenset(
+    {
+        "seed", "run_dir", "exp_name",
+        "cuda", "compile", "torch_deterministic", "torch_threads",
+        "log_info", "log_frequency", "track", "wandb_project_name", "wandb_entity",
+        "checkpoint_frequency", "save_model",
+        "eval_frequency", "eval_episodes", "capture_video",
+    }
+)  # fmt: skip
 
 
 @dataclasses.dataclass
@@ -30,11 +36,12 @@ class Run:
     status: str = "unreadable"  # Or finished, failed, unfinished or not started.
     detail: str = ""
     index: int | None = None  # Its place in its sweep, if it had one.
-    script: str = ""
-    script_hash: str = ""
+    script: str = ""  # The shipped script that it descends from, if that is known.
+    script_hash: str = ""  # At its latest start.
+    edited: bool = False  # Whether its script changed between two of its starts.
     args: dict[str, Any] = dataclasses.field(default_factory=dict)
     versions: dict[str, str] = dataclasses.field(default_factory=dict)
-    steps: int | None = None
+    steps: int | None = None  # Those trained, whatever the budget.
     steps_per_second: float | None = None
     returns: dict[str, float] = dataclasses.field(default_factory=dict)  # `train` and `eval`, if it has them.
     # As `read_episodes` gives them.
@@ -44,41 +51,54 @@ class Run:
 Cells = dict[tuple[str, str], list[Run]]  # By env and variant.
 
 
+def entry(table: dict[str, Any], key: str, kind: Any, file_name: str) -> Any:
+    """Checked here, where a fault costs one run, and not in a table, where it would cost the report."""
+    if key not in table or not isinstance(table[key], kind):
+        raise ValueError(f"{file_name} is damaged: it has no valid {key}")
+    return table[key]
+
+
 def fill_in_job(run: Run, job: dict[str, Any]) -> None:
-    run.variant = job["variant"]
-    run.env = job["env"]
-    run.seed = job["seed"]
-    run.script = job["script"]
-    run.index = job["index"]
+    run.variant = entry(job, "variant", str, JOB)
+    run.env = entry(job, "env", str, JOB)
+    run.seed = entry(job, "seed", int, JOB)
+    run.index = entry(job, "index", int, JOB)
 
 
 def fill_in_config(run: Run, config: dict[str, Any]) -> None:
-    run.args = config["args"] | {"env_kwargs": json.loads(config["args"]["env_kwargs"])}
-    run.versions = config["versions"]
-    run.script_hash = config["script_hash"]
+    args = entry(config, "args", dict, CONFIG)
+    versions = entry(config, "versions", dict, CONFIG)
+    run.versions = {library: str(version) for library, version in versions.items()}
+    run.script_hash = entry(config, "script_hash", str, CONFIG)
+    run.script = shipped_ancestor(config)
+    run.edited = len({start["script_hash"] for start in config.get("starts", [])}) > 1
+    run.args = args | {
+        "env_id": entry(args, "env_id", str, CONFIG),
+        "env_kwargs": json.loads(entry(args, "env_kwargs", str, CONFIG)),
+    }
 
 
 def name_from_flags(run: Run) -> None:
     """For a run that was started by hand, which no suite has named."""
-    run.variant = run.args["exp_name"]
-    run.script = run.args["exp_name"]
-    run.seed = run.args["seed"]
+    run.variant = entry(run.args, "exp_name", str, CONFIG)
+    run.seed = entry(run.args, "seed", int, CONFIG)
     run.env = run.args["env_id"]
     if run.args["env_kwargs"]:
         run.env += " " + json.dumps(run.args["env_kwargs"], sort_keys=True)
 
 
 def fill_in_result(run: Run, result: dict[str, Any]) -> None:
-    run.steps = result["global_step"]
-    run.steps_per_second = result["sps"]
-    scores = {"train": result["train_return"], "eval": fmean(result["eval_returns"] or [np.nan])}
+    run.steps = entry(result, "global_step", int, RESULT)
+    run.steps_per_second = entry(result, "sps", int | float | None, RESULT)
+    train_return = entry(result, "train_return", int | float | None, RESULT)
+    eval_returns = entry(result, "eval_returns", list, RESULT)
+    scores = {"train": train_return, "eval": fmean(eval_returns) if eval_returns else None}
     run.returns = {metric: score for metric, score in scores.items() if score is not None and np.isfinite(score)}
     run.status = "finished"
 
 
 def fill_in_unfinished(run: Run) -> None:
-    if len(run.episodes):
-        run.steps = int(run.episodes[-1, STEP]) + 1
+    run.steps = Progress(run.folder).steps() or None
     error = recorded_error(run.folder)
     if (run.folder / FAILURE).exists():
         exit_status = (run.folder / FAILURE).read_text()
@@ -94,18 +114,23 @@ def fill_in_unfinished(run: Run) -> None:
         run.status = "not started"
 
 
+def has_started(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (CONFIG, RESULT, STATUS)) or bool(event_files(folder))
+
+
 def fill_in(run: Run) -> None:
-    job = read_json(run.folder / JOB)
-    if job:
-        fill_in_job(run, job)
-    if not job or (run.folder / CONFIG).exists():
-        fill_in_config(run, json.loads((run.folder / CONFIG).read_bytes()))
-    if not job:
+    in_a_sweep = (run.folder / JOB).exists()
+    if in_a_sweep:
+        fill_in_job(run, read_json(run.folder / JOB))
+    if has_started(run.folder):
+        if not (run.folder / CONFIG).exists():
+            raise ValueError(f"{CONFIG} is missing")
+        fill_in_config(run, read_json(run.folder / CONFIG))
+    if not in_a_sweep:
         name_from_flags(run)
     run.episodes = read_episodes(run.folder)
-    result = read_json(run.folder / RESULT)
-    if result:
-        fill_in_result(run, result)
+    if (run.folder / RESULT).exists():
+        fill_in_result(run, read_json(run.folder / RESULT))
     else:
         fill_in_unfinished(run)
 
@@ -121,10 +146,25 @@ def read_run(folder: Path) -> Run:
     return run
 
 
+def flag_value(run: Run, flag: str, peers: list[Run]) -> Any:
+    """A run that is older than a flag behaved as the flag's default does."""
+    if flag in run.args:
+        return run.args[flag]
+    # An edited copy of version 0.1 has no known ancestor, but a later run beside it may.
+    for relative in (run, *peers):
+        if relative.script:
+            return default_flags(relative.script).get(flag)
+    return None
+
+
 def differing_flags(runs: list[Run]) -> list[str]:
-    tables = [run.args for run in runs if run.args]
-    flags = dict.fromkeys(flag for table in tables for flag in table if not INCIDENTAL_FLAGS.fullmatch(flag))
-    return [flag for flag in flags if any(table.get(flag) != tables[0].get(flag) for table in tables)]
+    started = [run for run in runs if run.args]
+    differing = []
+    for flag in dict.fromkeys(flag for run in started for flag in run.args):
+        values = [flag_value(run, flag, started) for run in started]
+        if flag not in INCIDENTAL_FLAGS and any(value != values[0] for value in values):
+            differing.append(flag)
+    return differing
 
 
 def tell_apart(namesakes: list[Run]) -> None:
@@ -133,7 +173,7 @@ def tell_apart(namesakes: list[Run]) -> None:
     if not flags:
         return
     for run in namesakes:
-        settings = ", ".join(f"{flag}={run.args.get(flag)}" for flag in flags)
+        settings = ", ".join(f"{flag}={flag_value(run, flag, namesakes)}" for flag in flags)
         run.variant += f" ({settings})"
 
 
@@ -146,9 +186,7 @@ def group(runs: list[Run]) -> Cells:
 
 def read_cells(root: Path) -> Cells:
     """In the suite's order. Runs that were started by hand come last, and are told apart by their flags."""
-    markers = (JOB, RESULT, "events.out.tfevents.*")
-    folders = {path.parent for marker in markers for path in root.rglob(marker)}
-    runs = [read_run(folder) for folder in sorted(folders)]
+    runs = [read_run(folder) for folder in find_runs(root)]
 
     started_by_hand = [run for run in runs if run.index is None]
     for namesakes in group(started_by_hand).values():

@@ -8,7 +8,7 @@ from typing import Any
 from plainrl.benchmark.estimates import Estimate, interquartile_mean, mean_with_interval, normalize
 from plainrl.benchmark.formats import Figures, Table
 from plainrl.benchmark.published import published_match, read_published
-from plainrl.benchmark.runs import Cells, Run, differing_flags
+from plainrl.benchmark.runs import Cells, Run, differing_flags, flag_value
 
 METRICS = {"train": "Training", "eval": "Evaluation"}
 FAR_BELOW = 0.25  # A share of the training return's size.
@@ -45,7 +45,8 @@ def mean_cell(runs: list[Run], metric: str) -> str:
 
 
 def steps_cell(runs: list[Run]) -> Figures:
-    steps = {run.args["total_timesteps"] for run in finished(runs)}
+    """The steps trained by the runs in the means, or by the others while there are none."""
+    steps = {run.steps for run in finished(runs) or runs if run.steps}
     if not steps:
         return Figures("")
     if len(steps) == 1:
@@ -67,7 +68,7 @@ def mixtures(runs: list[Run]) -> dict[str, list[str]]:
     for library in sorted({library for run in started for library in run.versions}):
         found[f"{library} versions"] = {run.versions[library] for run in started if library in run.versions}
     for flag in differing_flags(runs):
-        found[f"--{flag.replace('_', '-')}"] = {str(run.args.get(flag)) for run in started}
+        found[f"--{flag.replace('_', '-')}"] = {str(flag_value(run, flag, started)) for run in started}
     return {subject: sorted(values) for subject, values in found.items() if len(values) > 1}
 
 
@@ -77,6 +78,9 @@ def remarks(runs: list[Run]) -> str:
     low_seeds = [str(run.seed) for run in runs if far_below(run)]
     if low_seeds:
         notes.append(f"low evaluation (seed {', '.join(low_seeds)})")
+    edited_seeds = [str(run.seed) for run in runs if run.edited]
+    if edited_seeds:
+        notes.append(f"script edited between starts (seed {', '.join(edited_seeds)})")
     for subject, values in mixtures(runs).items():
         notes.append(f"mixed {subject} ({', '.join(values)})")
     if len({run.seed for run in runs}) < len(runs):
@@ -172,7 +176,7 @@ def unfinished_table(cells: Cells, root: Path) -> Table:
     for run in unfinished:
         steps = Figures(f"{run.steps:,}" if run.steps else "")
         rows.append([run.folder.relative_to(root).as_posix(), run.status, steps, run.detail])
-    caption = "These are in no mean. Steps are those up to the last logged episode."
+    caption = "These are in no mean. Steps are those trained so far."
     return Table("Runs without a result", caption, ["Folder", "Status", "Steps", "Detail"], rows)
 
 
@@ -191,6 +195,7 @@ def tidy_rows(cells: Cells, root: Path) -> list[dict[str, Any]]:
             "steps_per_second": run.steps_per_second,
             "script_hash": run.script_hash,
             "folder": run.folder.relative_to(root).as_posix(),
+            "script_edited": run.edited,
         }
         for runs in cells.values()
         for run in runs

@@ -1,48 +1,22 @@
+"""What the report's tables and figures say, and how they are written."""
+
 import csv
 import itertools
 import json
 import shutil
-import struct
 from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import Script, curves, interrupted_run
+from harness import PPO, curves
 from markdown_it import MarkdownIt
-from tensorboard.compat.proto.event_pb2 import Event
-from tensorboard.summary.writer.record_writer import RecordWriter
+from report_support import copy_of, rows, write_events, write_run
 
 from plainrl.benchmark import estimates, figures, formats, report, tables
-from plainrl.benchmark.runs import read_cells, read_episodes
+from plainrl.benchmark.event_files import read_episodes
+from plainrl.benchmark.runs import read_cells
 
 AWKWARD = r"_=$\frac{$ a|b *c* <i>&amp; 5% #1 [x](y) `z` ~^--"
-
-
-def write_events(path, started, episodes):
-    with path.open("wb") as file:
-        writer = RecordWriter(file)
-        writer.write(Event(wall_time=started, file_version="brain.Event:2").SerializeToString())
-        for step, time, value in episodes:
-            summary = {"value": [{"tag": "charts/episodic_return", "simple_value": value}]}
-            writer.write(Event(wall_time=time, step=step, summary=summary).SerializeToString())
-
-
-def write_run(variant, seed, train, evaluation=None, env="CartPole-v1", versions=None, script_hash="a" * 64, **flags):
-    """A finished run with chosen scores, in the layout that the manual gives."""
-    folder = Path("runs", str(len(list(Path().glob("runs/*")))))
-    folder.mkdir(parents=True)
-    args = {"env_id": env, "env_kwargs": "{}", "exp_name": variant, "seed": seed, "total_timesteps": 1000} | flags
-    config = {"args": args, "versions": versions or {"torch": "2.0"}, "script_hash": script_hash}
-    returns = [] if evaluation is None else [evaluation - 1, evaluation + 1]
-    result = {"global_step": 1000, "sps": 1.0, "train_return": train, "eval_returns": returns}
-    (folder / "config.json").write_text(json.dumps(config))
-    (folder / "result.json").write_text(json.dumps(result))
-    write_events(folder / "events.out.tfevents.1", 100, [(0, 101, 0), (1000, 111, train)])
-    return folder
-
-
-def rows(make_table):
-    return make_table(read_cells(Path("runs"))).rows
 
 
 def rendered_rows(markdown):
@@ -59,11 +33,9 @@ def rendered_rows(markdown):
 
 
 def test_real_runs_finished_or_not_are_all_reported_under_their_names():
-    script = Script("dqn_jax")
-    flags = {"exp_name": AWKWARD, "eval_episodes": 1, "learning_starts": 1000}
-    for seed in (1, 2):  # Each episode of Loop pays 5.
-        script.run("Loop", seed=seed, run_dir=f"runs/done/{seed}", **flags)
-    interrupted_run(script, 50, "Loop", seed=3, run_dir="runs/stopped", **flags)
+    for seed, folder in enumerate(["done/1", "done/2", "stopped"]):  # Each episode of Loop pays 5.
+        PPO.run("Loop", seed=seed, run_dir=f"runs/{folder}", exp_name=AWKWARD, eval_episodes=1)
+    Path("runs/stopped/result.json").unlink()  # As after a kill during the last evaluation.
     shutil.copytree("runs/done/1", "runs/damaged")
     Path("runs/damaged/config.json").write_text("{")
     Path("runs/waiting").mkdir()
@@ -75,7 +47,7 @@ def test_real_runs_finished_or_not_are_all_reported_under_their_names():
     env = "probe_envs:Probes/Loop-v0"
     assert [env, AWKWARD, "2 of 3", "128", "5.000 ± 0.000", "5.000 ± 0.000", "1 unfinished"] in shown
     assert ["$x^$", "=1+1", "0 of 1", "", "", "", "1 not started"] in shown
-    assert ["stopped", "unfinished", "57", ""] in shown  # 4 envs end together every 20 steps: 56 is the first past 50.
+    assert ["stopped", "unfinished", "128", ""] in shown
     assert ["damaged", "unreadable"] in [row[:2] for row in shown]
     with Path("runs/report/runs.csv").open(encoding="utf-8") as file:
         tidy = {row["folder"]: (row["variant"], row["eval_return"]) for row in csv.DictReader(file)}
@@ -103,22 +75,26 @@ def test_means_have_t_intervals_and_a_low_evaluation_is_flagged():
 
 def test_a_cell_that_mixes_things_says_so():
     write_run("ppo", 1, 1)
-    write_run("ppo", 1, 1, versions={"torch": "2.1"}, script_hash="b" * 64, cuda=False)
+    write_run("ppo", 1, 1, config={"versions": {"torch": "2.1"}, "script_hash": "b" * 64}, cuda=False)
     assert rows(tables.score_table)[0][-1] == (
         "mixed scripts (aaaaaaaa, bbbbbbbb); mixed torch versions (2.0, 2.1); repeated seed"
     )
 
 
-def test_runs_started_by_hand_are_told_apart_by_their_flags():
-    write_run("ppo", 1, 10, gamma=0.9)
-    write_run("ppo", 2, 10, gamma=0.9, track=True)
-    write_run("ppo", 1, 20, gamma=0.5)
-    write_run("ppo", 1, 30, gamma=0.9, env_kwargs='{"easy":true}')
-    assert {tuple(row[:3]) for row in rows(tables.score_table)} == {
-        ("CartPole-v1", "ppo (gamma=0.9)", "2"),
-        ("CartPole-v1", "ppo (gamma=0.5)", "1"),
-        ('CartPole-v1 {"easy": true}', "ppo", "1"),
-    }
+def test_a_script_that_was_edited_between_starts_is_pointed_out():
+    for seed, hashes in enumerate(["aa", "aba", "a"]):
+        starts = [{"global_step": 100 * index, "script_hash": letter * 64} for index, letter in enumerate(hashes)]
+        write_run("ppo", seed, 1, config={"starts": starts})
+    assert rows(tables.score_table)[0][-1] == "script edited between starts (seed 1)"
+
+
+def test_steps_are_those_trained_and_not_the_budget():
+    write_run("raised", 1, 1, total_timesteps=5000)  # Its result is still the one at 1,000 steps.
+    for seed, last_step in enumerate([299, 699]):
+        folder = write_run("stopped", seed, 1, total_timesteps=5000)
+        (folder / "result.json").unlink()
+        write_events(folder / "events.out.tfevents.1", 100, [(last_step, 101, 1)])
+    assert [row[3] for row in rows(tables.score_table)] == ["1,000", "300 to 700"]
 
 
 def test_the_interquartile_mean_is_of_scores_normalised_on_each_env():
@@ -140,26 +116,21 @@ def test_the_bootstrap_redraws_within_envs_and_never_across_them():
 
 
 def test_published_scores_need_the_same_algorithm_env_and_metric():
-    write_run("dqn", 1, 400, 450, versions={"torch": "2", "envpool": "1", "jax": "1"})  # EnvPool imports JAX.
-    write_run("my_c51", 1, 400, 450, versions={"jax": "1", "flax": "1"})
-    write_run("sarsa", 1, 400, 450)
-    write_run("ppo", 1, 400, 450, env_kwargs='{"max_episode_steps": 9}')
-    write_run("ppo", 1, 400, 450, env="Hopper-v5")
+    write_run("dqn", 1, 400, 450, config=copy_of("dqn", torch="2", envpool="1", jax="1"))  # EnvPool imports JAX.
+    write_run("my_ppo_idea", 1, 400, 450, config=copy_of("c51_jax", jax="1", flax="1"))
+    write_run("ppo_from_scratch", 1, 400, 450, config=copy_of(None))
+    write_run("ppo_of_unknown_hash", 1, 400, 450)
+    write_run("sarsa", 1, 400, 450, config=copy_of("sarsa"))
+    write_run("ppo", 1, 400, 450, config=copy_of("ppo"), env_kwargs='{"max_episode_steps": 9}')
+    write_run("ppo", 1, 400, 450, config=copy_of("ppo"), env="Hopper-v5")
+    write_run("wrapped", 1, 400, 450, config=copy_of("ppo"), env_wrappers=["mine:Easier"])
     found = rows(tables.published_table)
     assert [(row[1], row[2], row[3], row[5], row[6]) for row in found] == [
         ("dqn", "Training", "400.0", "488.7 ± 16.1", "500,000"),
         ("dqn", "Evaluation", "450.0", "500.0 ± 0.0", "50,000"),
-        ("my_c51", "Training", "400.0", "491.1 ± 9.7", "500,000"),
+        ("my_ppo_idea", "Training", "400.0", "491.1 ± 9.7", "500,000"),
     ]
     assert "docs/rl-algorithms/dqn.md:212" in found[0][-1]
-
-
-def test_time_leaves_out_the_pause_before_a_resume_and_a_torn_record_is_passed_over():
-    write_events(Path("events.out.tfevents.1"), 100, [(10, 102, 1), (20, 105, 2)])
-    write_events(Path("events.out.tfevents.2"), 9000, [(30, 9001, 3)])
-    with Path("events.out.tfevents.2").open("ab") as file:
-        file.write(struct.pack("<Q", 50) + b"half a record")
-    assert read_episodes(Path()).tolist() == [[10, 2, 1], [20, 5, 2], [30, 6, 3]]
 
 
 def test_a_curve_is_the_finished_seeds_mean_with_its_standard_error():

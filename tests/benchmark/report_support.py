@@ -1,0 +1,41 @@
+"""Writes run folders with chosen scores, for the tests of the report."""
+
+import json
+from pathlib import Path
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from plainrl.benchmark.runs import read_cells
+
+
+def write_events(path, started, episodes):
+    with path.open("wb") as file:
+        writer = RecordWriter(file)
+        writer.write(Event(wall_time=started, file_version="brain.Event:2").SerializeToString())
+        for step, time, value in episodes:
+            summary = {"value": [{"tag": "charts/episodic_return", "simple_value": value}]}
+            writer.write(Event(wall_time=time, step=step, summary=summary).SerializeToString())
+
+
+def write_run(variant, seed, train, evaluation=None, env="CartPole-v1", config=None, **flags):
+    """A finished run with chosen scores, in the layout that the manual gives. `config` adds to its config.json."""
+    folder = Path("runs", str(len(list(Path().glob("runs/*")))))
+    folder.mkdir(parents=True)
+    args = {"env_id": env, "env_kwargs": "{}", "exp_name": variant, "seed": seed, "total_timesteps": 1000} | flags
+    config = {"args": args, "versions": {"torch": "2.0"}, "script_hash": "a" * 64} | (config or {})
+    returns = [] if evaluation is None else [evaluation - 1, evaluation + 1]
+    result = {"global_step": 1000, "sps": 1.0, "train_return": train, "eval_returns": returns}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "result.json").write_text(json.dumps(result))
+    write_events(folder / "events.out.tfevents.1", 100, [(0, 101, 0), (1000, 111, train)])
+    return folder
+
+
+def rows(make_table):
+    return make_table(read_cells(Path("runs"))).rows
+
+
+def copy_of(script, **versions):
+    """The entries of config.json for a run of a user's copy of this shipped script."""
+    return {"script": {"name": script, "file": "mine.py"}, "versions": versions}
