@@ -3,7 +3,9 @@
 import dataclasses
 import functools
 import hashlib
+import shutil
 import sys
+import tempfile
 import types
 import typing
 from pathlib import Path
@@ -13,6 +15,7 @@ import tyro
 
 from plainrl.__main__ import missing_module
 from plainrl.benchmark.flags import command_line
+from plainrl.benchmark.folders import CONFIG, has_sound_config
 from plainrl.benchmark.suite import Cell, Setting, SweepError, require, require_among
 
 # Cells that differ only in these share one trial of their env. Any other flag, a user's own too, may shape the env.
@@ -136,12 +139,27 @@ def check_env(script: Any, cell: Cell, args: Any, tried_envs: set[Any]) -> None:
         raise refusal(error, cell, fields_at_fault(error, cell) or ["env_id", "env_kwargs"]) from error
 
 
+def refuses_saved_flags(script: Any, args: Any) -> bool:
+    """Shows the script a folder's config.json alone, so that no damage to the other files can be the cause."""
+    folder = Path(args.run_dir)
+    if not has_sound_config(folder):
+        return False
+    with tempfile.TemporaryDirectory() as scratch:
+        shutil.copy(folder / CONFIG, scratch)
+        try:
+            script.Run(dataclasses.replace(args, run_dir=scratch))
+        except script.RunError:
+            return True
+    return False
+
+
 def check_folder(script: Any, args: Any) -> None:
-    """Refuses a folder that holds a run of other settings, or of another script."""
+    """Refuses a folder that holds another run. A damaged one passes, and then fails alone when it is started."""
     try:
         script.Run(args)
-    except script.RunError as error:
+    except Exception as error:
         if hasattr(error, "cause"):
-            cause = error.cause.rstrip(".")
-            raise SweepError(f"{cause}. Keep to what it has, or use a new --out or variant name.") from error
-        raise SweepError(f"{error} In a sweep, a new --out or variant name gives a new --run-dir.") from error
+            raise SweepError(f"{error.cause} Change the suite back, or use a new --out or variant name.") from error
+        errors_are_bare = not hasattr(script.RunError, "flags")  # As in version 0.1, where none has a cause.
+        if errors_are_bare and refuses_saved_flags(script, args):
+            raise SweepError(f"{error} In a sweep, a new --out or variant name gives a new --run-dir.") from error

@@ -14,7 +14,7 @@ from typing import Any
 import filelock
 import psutil
 
-from plainrl.benchmark.folders import FAILURE, LOG, RESULT, STATUS, log_tail, read_json
+from plainrl.benchmark.folders import FAILURE, LOG, RESULT, STATUS, has_sound_config, log_tail, read_json_or_nothing
 from plainrl.benchmark.progress import recorded_error
 
 
@@ -38,7 +38,9 @@ class Job:
 
     @property
     def finished(self) -> bool:
-        return read_json(self.folder / RESULT).get("global_step", 0) >= self.total_timesteps
+        """A damaged run is not, so it is started, and fails with its script's advice."""
+        steps = read_json_or_nothing(self.folder / RESULT).get("global_step")
+        return isinstance(steps, int) and steps >= self.total_timesteps and has_sound_config(self.folder)
 
     @property
     def failed(self) -> bool:

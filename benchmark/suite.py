@@ -1,5 +1,6 @@
 """Reads a suite's TOML file into cells: one for each variant on each of its envs."""
 
+import contextlib
 import dataclasses
 import json
 import re
@@ -146,14 +147,32 @@ def read_variant(table: Setting, earlier: dict[str, Variant], envs: dict[str, An
     return variant._replace(layers=layers)
 
 
+def as_table(value: Any) -> dict[str, Any] | None:
+    """A TOML table, or a string that holds a JSON object. None for anything else."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError):
+            value = json.loads(value)
+    return value if isinstance(value, dict) else None
+
+
+def lay_over(earlier: Setting, later: Setting) -> Setting:
+    later_table = as_table(later.value)
+    if later_table is None or earlier.value == "None":
+        return later
+    earlier_table = as_table(earlier.value)
+    if earlier_table is None:
+        raise SweepError(f"{earlier.place}: This must be a table or a JSON object, to merge with {later.place}.")
+    if earlier_table.keys() <= later_table.keys():
+        return later  # Spelt as it was written, which is how a run that goes on has it saved.
+    return Setting(earlier_table | later_table, later.place)
+
+
 def merge(tables: Iterable[dict[str, Setting]]) -> dict[str, Setting]:
-    """Later tables win, and within env-kwargs they win key by key."""
+    """Later tables win, and within a flag such as env-kwargs they win key by key."""
     merged: dict[str, Setting] = {}
     for table in tables:
-        for flag, (value, place) in table.items():
-            if flag in merged and isinstance(value, dict) and isinstance(merged[flag].value, dict):
-                value = merged[flag].value | value
-            merged[flag] = Setting(value, place)
+        for flag, setting in table.items():
+            merged[flag] = lay_over(merged[flag], setting) if flag in merged else setting
     return merged
 
 

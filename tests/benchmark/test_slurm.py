@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from test_sweep import GATED_ENV, GATED_SUITE, alive, read, starts, wait_for
+from sweep_support import GATED_ENV, GATED_SUITE, alive, read, starts, wait_for
 
 pytestmark = pytest.mark.skipif(not os.environ.get("PLAINRL_TEST_SLURM"), reason="set PLAINRL_TEST_SLURM=1 to run")
 

@@ -1,0 +1,105 @@
+"""Suites, envs and helpers that the tests of the sweep share."""
+
+import contextlib
+import json
+import shlex
+import shutil
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from plainrl.benchmark import sweep
+
+# A user's env. At its 80th step it waits for as long as the file "hold" is there.
+GATED_ENV = """
+import json, os, pathlib, subprocess, sys, time
+import gymnasium as gym
+
+class Gated(gym.Env):
+    observation_space = action_space = gym.spaces.Discrete(2)
+
+    def __init__(self, helper=False, note=""):
+        self.helper, self.steps = helper, 0
+
+    def reset(self, *, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        self.steps += 1
+        if self.steps == 80 and os.path.exists("hold"):
+            sleeper = [sys.executable, "-c", "import time; time.sleep(100)"]
+            pids = [os.getpid(), *([subprocess.Popen(sleeper).pid] if self.helper else [])]
+            pathlib.Path(f"{pids[0]}.partial").write_text(json.dumps(pids))
+            os.rename(f"{pids[0]}.partial", f"{pids[0]}.held")
+            while os.path.exists("hold"):
+                time.sleep(0.05)
+        return 0, 1.0, self.steps % 4 == 0, False, {}
+
+gym.register("Gated-v0", Gated)
+"""
+
+# Training would start after the budget, so a run of this compiles next to nothing.
+GATED_SUITE = """
+seeds = [1]
+
+[args]
+total-timesteps = 128
+num_envs = 1
+checkpoint-frequency = 64
+eval-episodes = 0
+
+[envs.gated]
+env-id = "gated_env:Gated-v0"
+
+[variants.base]
+script = "dqn_jax"
+"""
+
+
+@pytest.fixture(autouse=True)
+def own_import_path(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+def wait_for(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.1)
+    return found
+
+
+def alive(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+def starts(folder):
+    """The step at which each of a run's processes began, which is where it logged its flags."""
+    events = EventAccumulator(str(folder), size_guidance={"tensors": 0}, purge_orphaned_data=False).Reload()
+    return [event.step for event in events.Tensors("hyperparameters")]
+
+
+def dry_run(capsys, suite, *words):
+    """The flags of each command that would run."""
+    sweep.main([suite, "--dry-run", *words])
+    return [shlex.split(line)[2:] for line in capsys.readouterr().out.splitlines()[1:]]
+
+
+def unpack_released_sweep(folder="."):
+    """Files of version 0.1.0. They stand for what users have, so they are never made again.
+
+    my_ppo.py and my_dqn.py are unedited copies of its ppo.py and dqn_jax.py. Its sweep wrote runs/ from
+    suite.toml, and the logs are left out. Seed 1 is finished. Seed 2 was killed at its 110th step of 128,
+    after a checkpoint at step 64 and a logged update at step 96.
+    """
+    shutil.unpack_archive(Path(__file__).with_name("released-sweep.zip"), folder)
