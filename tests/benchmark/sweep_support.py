@@ -49,6 +49,7 @@ seeds = [1]
 [args]
 total-timesteps = 128
 num_envs = 1
+hidden-sizes = [2]
 checkpoint-frequency = 64
 eval-episodes = 0
 
