@@ -65,12 +65,11 @@ def type_name(hint: Any) -> str:
 
 
 @functools.cache
-def parse_words(script: Any, flag: str, words: tuple[str, ...]) -> Any:
+def parse_words(flag: str, hint: Any, is_switch: bool, words: tuple[str, ...]) -> Any:
     """Parses one flag alone, so that a refusal can be laid at its place."""
     name = flag.replace("-", "_")
-    hint = flag_types(script, with_annotations=True)[flag]
     # tyro gives a boolean its --no- form only if it has a default.
-    default = False if flag_types(script)[flag] is bool else tyro.MISSING
+    default = False if is_switch else tyro.MISSING
     one_flag = dataclasses.make_dataclass("Flag", [(name, hint, default)])
     parsed: Any = tyro.cli(one_flag, args=words, console_outputs=False, add_help=False)
     return getattr(parsed, name)
@@ -80,11 +79,13 @@ def parse_flag(script: Any, flag: str, setting: Setting) -> Any:
     hints = flag_types(script)
     require_among(flag, hints, setting.place, f"flag of {Path(script.__file__).name} named")
     fault = f"{setting.value!r} doesn't fit this flag's type, {type_name(hints[flag])}."
-    require(isinstance(setting.value, bool) == (hints[flag] is bool), setting.place, fault)
+    is_switch = hints[flag] is bool
+    require(isinstance(setting.value, bool) == is_switch, setting.place, fault)
     try:
         words = command_line({flag: setting.value})
         require("\0" not in "".join(words), setting.place, "A command line can't hold a NUL character.")
-        return parse_words(script, flag, tuple(words))
+        annotated_hint = flag_types(script, with_annotations=True)[flag]
+        return parse_words(flag, annotated_hint, is_switch, tuple(words))
     except (SystemExit, TypeError) as error:  # From tyro, and from JSON for a TOML date.
         raise SweepError(f"{setting.place}: {fault}") from error
 
