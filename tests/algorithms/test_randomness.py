@@ -6,12 +6,12 @@ from numpy.testing import assert_equal
 
 @for_scripts(lambda script: not script.jax or script.name in ("sac_jax", "ppo_xla_jax"))
 def test_the_same_seed_gives_the_same_numbers_however_often_it_is_evaluated(script):
-    flags = {"total_timesteps": 256, "eval_max_steps": 20}
+    flags = {"total_timesteps": 128, "eval_max_steps": 20}
     plain = script.run(**flags)["run_dir"]
     evaluated = script.run(**flags, eval_episodes=1, eval_frequency=64)["run_dir"]
     other = script.run(**flags, seed=2)["run_dir"]
     with_evaluations = repeatable_curves(evaluated)
-    assert len(with_evaluations.pop("eval/episodic_return")) >= 4
+    assert len(with_evaluations.pop("eval/episodic_return")) >= 2  # Training goes on after the first.
     assert repeatable_curves(plain) == with_evaluations != repeatable_curves(other)
     assert_equal(*(script.load_agent(folder).state() for folder in (plain, evaluated)))
 

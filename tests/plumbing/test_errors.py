@@ -1,5 +1,6 @@
 """Bad input ends in a short message that names the cause, and nothing is lost or left behind."""
 
+import functools
 import shutil
 import subprocess
 import sys
@@ -86,10 +87,21 @@ def test_a_run_is_never_overwritten():
     assert "Can't write to" in refusal(PPO, PPO.command(run_dir="file"))
 
 
+@pytest.fixture(scope="module")
+def finished_run(tmp_path_factory):
+    """Gives the folder of a run that is trained only once, for tests to copy."""
+
+    @functools.cache
+    def folder(script, **flags):
+        return script.run(run_dir=str(tmp_path_factory.mktemp("finished")), **flags)["run_dir"]
+
+    return folder
+
+
 @ppo_twins
 @pytest.mark.parametrize("damage", ["empty", "cut", "flipped", "pickled", "newer", "twin's", "wider"])
-def test_a_damaged_checkpoint(script, damage):
-    script.run(run_dir="run")
+def test_a_damaged_checkpoint(script, damage, finished_run):
+    shutil.copytree(finished_run(script), "run")
     path = Path("run/checkpoint.npz")
     data = path.read_bytes()
     with np.load(path) as file:
@@ -99,8 +111,8 @@ def test_a_damaged_checkpoint(script, damage):
     elif damage in ("pickled", "newer"):
         np.savez(path, **entries | ({"format": 2} if damage == "newer" else {"array_1": np.array([{}])}))
     else:
-        other = script.twin.run() if damage == "twin's" else script.run(hidden_sizes=(33,))
-        shutil.copy(Path(other["run_dir"], "checkpoint.npz"), path)
+        other = finished_run(script.twin) if damage == "twin's" else finished_run(script, hidden_sizes=(33,))
+        shutil.copy(Path(other, "checkpoint.npz"), path)
     for words in (["--evaluate", "run"], ["--resume", "run", "--total-timesteps", "500"]):
         assert "checkpoint.npz is damaged or another script's" in refusal(script, words)
 
@@ -150,7 +162,8 @@ def test_a_bug_in_the_users_env_keeps_its_traceback(fault, kind):
 
 def test_the_command_line_finds_an_env_in_the_working_directory_and_refuses_without_a_traceback():
     shutil.copy(ROOT / "tests" / "probe_envs.py", "my_envs.py")
-    words = PPO.command(env_id="my_envs:Probes/Faulty-v0", env_kwargs={"fault": "actions"})
-    process = subprocess.run([sys.executable, PPO.path, *words], capture_output=True, text=True)
+    script = PPO.twin  # JAX imports sooner than torch.
+    words = script.command(env_id="my_envs:Probes/Faulty-v0", env_kwargs={"fault": "actions"})
+    process = subprocess.run([sys.executable, script.path, *words], capture_output=True, text=True)
     assert process.returncode == 1
     assert process.stderr.startswith("error: This script can't take") and process.stderr.count("\n") == 1

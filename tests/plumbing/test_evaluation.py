@@ -1,4 +1,3 @@
-import os
 import subprocess
 import sys
 from pathlib import Path
@@ -52,13 +51,17 @@ def test_a_new_process_has_the_normalizer_from_its_first_step():
     ],
     ids=lambda value: getattr(value, "name", value),
 )
-def test_every_episode_is_filmed_without_a_display(script, env_id, backend):
+def test_every_episode_is_filmed_without_a_display(script, env_id, backend, monkeypatch):
+    monkeypatch.delenv("DISPLAY", raising=False)
+    monkeypatch.delenv("MUJOCO_GL", raising=False)
+    words = script.command(env_id=env_id, env_backend=backend, eval_episodes=2, eval_max_steps=6, run_dir="run")
+    words.append("--capture-video")
     if env_id == "Hopper-v5":
         need_libraries("EGL", "OpenGL", "EGL_mesa")
-    # A process of its own, because MuJoCo's renderer can crash one that has yet to build a torch optimiser.
-    headless = {name: value for name, value in os.environ.items() if name not in ("DISPLAY", "MUJOCO_GL")}
-    words = script.command(env_id=env_id, env_backend=backend, eval_episodes=2, eval_max_steps=6, run_dir="run")
-    subprocess.run([sys.executable, script.path, *words, "--capture-video"], env=headless, check=True)
+        # A process of its own, because MuJoCo's renderer can crash one that has yet to build a torch optimiser.
+        subprocess.run([sys.executable, script.path, *words], check=True)
+    else:
+        script.main(words)
     videos = sorted(Path("run/videos").iterdir())
     assert len(videos) == 2
     for path in videos:
