@@ -26,6 +26,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+SCRIPT_NAME = "c51"  # A run folder records it, and refuses a script with another
 ACTION_KINDS = ("discrete",)  # The action spaces that it takes
 
 
@@ -53,9 +54,9 @@ class Args:
     v_max: Signed[float] = 100.0  # The last atom: at least the highest one. Returns beyond either end pile up on it
     hidden_sizes: Positive[tuple[int, ...]] = (64, 64)  # Layer widths
     log_frequency: Positive[int] = 1000  # Transitions between logged losses
-    checkpoint_frequency: int = 200_000  # Transitions between checkpoints; 0 for the last one only
 
     # ---- Run flags: the plumbing reads these ----
+    checkpoint_frequency: int | None = None  # Transitions between checkpoints (default: by the clock); 0 for the last
     seed: int = 1  # Every random stream derives from this
     env_backend: Literal["gymnasium", "gymnasium-async", "envpool"] = "gymnasium"  # What steps the envs
     env_kwargs: str = "{}"  # JSON passed to the env, such as '{"max_episode_steps": 200}'
@@ -183,6 +184,7 @@ class Agent:
         self.step = compile_step(self.descend) if args.compile else self.descend
 
     def act(self, observations: np.ndarray, epsilon: float = 0.0) -> np.ndarray:
+        observations = self.spaces.checked(observations, batched=True)
         exploring = self.generator.random(len(observations)) < epsilon
         actions = self.generator.integers(self.spaces.action_size, size=len(observations))
         if all(exploring):
@@ -258,49 +260,56 @@ def train(args: Args) -> dict[str, Any]:
             learning_rate = args.learning_rate * (remaining if args.anneal_lr else 1)
             since = max(previous_step, args.learning_starts)  # Nothing is due for the steps before learning starts.
             rounds = times_due(args.train_frequency, since, global_step)
-            if rounds:
-                metrics = agent.update(replay.sample(rounds * args.gradient_steps), learning_rate)
+            for batches in sample_in_groups(replay, rounds * args.gradient_steps):
+                metrics = agent.update(batches, learning_rate)
             for _ in range(times_due(args.target_network_frequency, since, global_step)):
                 agent.sync_target()
 
             if times_due(args.log_frequency, previous_step, global_step) or global_step >= args.total_timesteps:
                 schedules = {"charts/epsilon": epsilon, "charts/learning_rate": learning_rate}
                 logger.log_metrics(metrics | schedules, global_step)
-            if times_due(args.eval_frequency, previous_step, global_step):
-                run.evaluate(global_step)
-            if times_due(args.checkpoint_frequency, previous_step, global_step):
-                run.save(global_step)
+            run.safe_point(global_step)  # Saves and evaluates when due, and stops if asked to.
 
         return run.finish(global_step)
 
 
-# ---- Plumbing for torch: written by plainrl 0.2.0, checksum 090ca19455 ----
+# ---- Plumbing for torch: written by plainrl 0.2.0, checksum 8a92efec2b ----
 
 import collections
 import contextlib
 import ctypes
+import errno
 import functools
 import hashlib
+import importlib
 import importlib.metadata
 import importlib.util
+import inspect
 import json
 import math
+import operator
 import os
+import random
 import re
+import shlex
+import signal
 import sys
+import threading
 import time
+import traceback
 import uuid
 import warnings
 from collections.abc import Callable, Iterator
+from multiprocessing import resource_tracker
 from statistics import fmean
-from typing import IO, Annotated, NamedTuple, TypeVar, get_args, get_type_hints
+from typing import IO, Annotated, NamedTuple, TypeVar, get_args, get_origin, get_type_hints
 
 import filelock
 import gymnasium as gym
 import imageio.v2 as imageio
 import psutil
 import tyro
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
@@ -310,6 +319,19 @@ class RunError(Exception):
     """A fault whose message says it all, so the command line shows it without a traceback."""
 
     flags: tuple[str, ...] = ()  # The fields of `Args` that are at fault. A sweep points to where they were set.
+
+
+class OtherRunError(RunError):
+    """A folder is sound, but holds another run than the one asked for."""
+
+    def __init__(self, cause: str, advice: str = "", *flags: str) -> None:
+        super().__init__(f"{cause} {advice}".strip())
+        self.cause = cause
+        self.flags = flags
+
+
+def notice(message: str) -> None:
+    print(f"note: {message}", file=sys.stderr)
 
 
 def refusal(message: str, *flags: str) -> RunError:
@@ -355,6 +377,19 @@ def check_number(name: str, number: float, rules: set[Any]) -> None:
     require(number <= 1 or "fraction" not in rules, f"{fault} 1 or less.", name)
 
 
+def plain_value(name: str, value: Any, hint: Any) -> Any:
+    """NumPy's numbers and lists become what the command line gives, and so does a count such as 1e6."""
+    if isinstance(value, np.generic | np.ndarray) and hint is not np.ndarray:
+        value = value.tolist()
+    if isinstance(value, list | tuple) and get_origin(hint) is tuple:
+        member_hint = get_args(hint)[0] if ... in get_args(hint) else None
+        return tuple(plain_value(name, member, member_hint) for member in value)
+    if isinstance(value, float) and math.isfinite(value) and hint in (int, int | None):
+        require(value.is_integer(), f"{as_flag(name)} is {value}, but must be a whole number.", name)
+        return int(value)
+    return value
+
+
 def check_flags(args: Args, positive: str = "", fractions: str = "", signed: str = "") -> None:
     """Numbers must be finite and fit their types. Only those that are `Signed`, or negative by default, may be below 0.
 
@@ -366,15 +401,22 @@ def check_flags(args: Args, positive: str = "", fractions: str = "", signed: str
         "signed": signed.split(),
     }
     hints = get_type_hints(type(args), include_extras=True)
-    for name, value in vars(args).items():
+    bare_hints = get_type_hints(type(args))
+    for name, given in vars(args).items():
+        default = getattr(type(args), name, None)
+        value = plain_value(name, given, float if isinstance(default, float) else bare_hints.get(name))
+        object.__setattr__(args, name, value)  # Args is frozen.
         rules = {rule for rule, names in names_by_rule.items() if name in names}
         rules.update(note for note in getattr(hints.get(name), "__metadata__", ()) if isinstance(note, str))
-        default = getattr(type(args), name, None)
         if isinstance(default, int | float) and default < 0:
             rules.add("signed")
         for number in value if isinstance(value, tuple | list) else [value]:
             if isinstance(number, int | float):
                 check_number(name, number, rules)
+    backends = get_args(bare_hints.get("env_backend"))
+    if backends:
+        fault = f"--env-backend is {args.env_backend}, but this script has only {', '.join(backends)}."
+        require(args.env_backend in backends, fault, "env_backend")
     check_env_flags(args)
 
 
@@ -394,6 +436,38 @@ def derive_seeds(seed: int, stream: str, count: int = 1) -> list[int]:
     """Independent seeds for each named stream. They have 31 bits, which is all that EnvPool takes."""
     sequence = np.random.SeedSequence(seed, spawn_key=tuple(stream.encode()))
     return (sequence.generate_state(count) >> 1).tolist()
+
+
+def seed_globals(seed: int) -> None:
+    """Many an env draws from these generators, and not from its own."""
+    random.seed(seed)
+    np.random.seed(seed)
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def seeded_globals(seed: int) -> Iterator[None]:
+    """After the block, the generators go on as if it had never been. So an evaluation doesn't disturb training."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        if "torch" in sys.modules:
+            stack.enter_context(sys.modules["torch"].random.fork_rng(devices=[]))
+        seed_globals(seed)
+        yield
+
+
+@contextlib.contextmanager
+def sparing_torch_settings() -> Iterator[None]:
+    """Making an agent seeds torch and sets its threads, which is no business of a program that only plays it."""
+    torch = sys.modules.get("torch")
+    with contextlib.ExitStack() as stack:
+        if torch:
+            stack.enter_context(torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())))
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            stack.callback(setattr, torch.backends.cudnn, "deterministic", torch.backends.cudnn.deterministic)
+        yield
 
 
 def times_due(frequency: int | None, previous_step: int, global_step: int) -> int:
@@ -430,25 +504,34 @@ def to_device(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor
 
 def make_adam(network: nn.Module, learning_rate: float, epsilon: float = 1e-8) -> torch.optim.Adam:
     weights = list(network.parameters())
-    optimizer = torch.optim.Adam(weights, eps=epsilon, fused=True, capturable=weights[0].is_cuda)
-    # As a tensor, the rate can follow a schedule without a compiled step being compiled again.
-    optimizer.param_groups[0]["lr"] = torch.tensor(float(learning_rate), device=weights[0].device)
+    optimizer = torch.optim.Adam(weights, learning_rate, eps=epsilon, fused=True, capturable=weights[0].is_cuda)
+    set_learning_rate(optimizer, learning_rate)
     return optimizer
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, learning_rate: float) -> None:
-    optimizer.param_groups[0]["lr"].fill_(learning_rate)
+    """A parameter group that was added with a rate of its own keeps its proportion to the others."""
+    for group in optimizer.param_groups:
+        if "proportion" not in group:
+            group["proportion"] = float(group["lr"]) / optimizer.defaults["lr"] if optimizer.defaults["lr"] else 1.0
+            # As a tensor, the rate can follow a schedule without a compiled step being compiled again.
+            group["lr"] = torch.zeros((), device=group["params"][0].device)
+        group["lr"].fill_(learning_rate * group["proportion"])
+
+
+def optimized_weights(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 def clear_gradients(optimizer: torch.optim.Optimizer) -> None:
     """As optimizer.zero_grad, whose profiling hooks take a twentieth of a small network's update."""
-    for weight in optimizer.param_groups[0]["params"]:
+    for weight in optimized_weights(optimizer):
         weight.grad = None
 
 
 def clip_gradients(optimizer: torch.optim.Optimizer, max_norm: float) -> None:
     """As nn.utils.clip_grad_norm_, in a third of the time for a small network."""
-    gradients = [weight.grad for weight in optimizer.param_groups[0]["params"] if weight.grad is not None]
+    gradients = [weight.grad for weight in optimized_weights(optimizer) if weight.grad is not None]
     norm = torch.linalg.vector_norm(torch.cat([gradient.flatten() for gradient in gradients]))
     factor = max_norm / norm.clip(min=max_norm)
     for gradient in gradients:
@@ -520,6 +603,18 @@ class Spaces(NamedTuple):
     action_size: int  # Choices of a discrete action, or dimensions of a continuous one.
     action_kind: str  # discrete, bounded or unbounded
 
+    def checked(self, observations: Any, batched: bool = False) -> np.ndarray:
+        """Observations as the networks take them: float32 (envs, observation_size)."""
+        array = np.asarray(observations, np.float32)
+        if array.shape[-1:] != (self.observation_size,) or (batched and array.ndim != 2):
+            raise refusal(f"The agent takes observations of shape (envs, {self.observation_size}), not {array.shape}.")
+        return array
+
+
+def require_few_choices(count: int, what: str) -> None:
+    fault = f"{what} has {count:,} choices, and the limit is 500,000: each is a unit of the network. Wrap the env."
+    require(count <= 500_000, fault, "env_id")
+
 
 class Transitions(NamedTuple):
     observations: Any
@@ -528,6 +623,89 @@ class Transitions(NamedTuple):
     next_observations: Any  # At an episode's end, its final observation and never the next one's first.
     terminated: Any
     truncated: Any
+
+
+class ObservationPart(NamedTuple):
+    path: tuple[Any, ...]  # The keys and indices that lead to it, through Dicts and Tuples.
+    space: Any
+
+    def __str__(self) -> str:
+        return "observation" + "".join(f"[{key!r}]" for key in self.path)
+
+    def column(self, batch: Any) -> Any:
+        """This part of a list of observations, or of a vector env's batch of them."""
+        if self.path and isinstance(batch, list):
+            return [functools.reduce(operator.getitem, self.path, row) for row in batch]
+        return functools.reduce(operator.getitem, self.path, batch)
+
+
+def observation_parts(space: gym.Space, path: tuple[Any, ...] = ()) -> Iterator[ObservationPart]:
+    """In the order of gym.spaces.flatten."""
+    if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        for key, member in space.items() if isinstance(space, gym.spaces.Dict) else enumerate(space):
+            yield from observation_parts(member, (*path, key))
+    else:
+        yield ObservationPart(path, space)
+
+
+def one_hot_rows(part: ObservationPart, column: Any) -> np.ndarray:
+    counts = np.ravel(part.space.n if isinstance(part.space, gym.spaces.Discrete) else part.space.nvec)
+    values = np.reshape(column, (len(column), len(counts)))
+    classes = values - np.ravel(part.space.start)
+    outside = (classes < 0) | (classes >= counts)
+    if outside.any():
+        raise refusal(f"The env's {part} is {values[outside][0]}, outside {part.space}. Correct the env or its space.")
+    rows = np.zeros((len(column), counts.sum()), np.float32)
+    np.put_along_axis(rows, classes + (counts.cumsum() - counts), 1, axis=1)
+    return rows
+
+
+class Flattener:
+    """As gym.spaces.flatten for a batch, but it refuses a value that doesn't fit the space."""
+
+    def __init__(self, space: gym.Space) -> None:
+        self.parts = list(observation_parts(space))
+        for part in self.parts:
+            fault = f"Can't flatten {part.space!s:.200}, the env's {part}. Wrap the env to make numbers of it."
+            require(is_flattenable(part.space), fault)
+            if isinstance(part.space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
+                require_few_choices(gym.spaces.flatdim(part.space), f"The env's {part}")
+        self.sizes = [gym.spaces.flatdim(part.space) for part in self.parts]
+        self.size = sum(self.sizes)
+
+    def part_rows(self, part: ObservationPart, size: int, batch: Any) -> np.ndarray:
+        try:
+            column = part.column(batch)
+            if isinstance(part.space, gym.spaces.Box | gym.spaces.MultiBinary):
+                return np.array(column, np.float32).reshape(len(column), size)
+            if isinstance(part.space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
+                return one_hot_rows(part, column)
+            return np.array([gym.spaces.flatten(part.space, value) for value in column], np.float32)
+        except (ValueError, TypeError, LookupError) as error:
+            fault = f"The env's {part} doesn't fit {part.space!s:.200}. Correct the env or its space."
+            raise refusal(f"{fault} ({type(error).__name__}: {error!s:.200})") from error
+
+    def __call__(self, batch: Any) -> np.ndarray:
+        """A list of observations, or a vector env's batch of them -> (envs, size)."""
+        pieces = [self.part_rows(part, size, batch) for part, size in zip(self.parts, self.sizes)]
+        rows = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1)
+        require(all_finite(rows), "The env gave an observation that is not finite.")
+        return rows
+
+    def final(self, observation: Any) -> np.ndarray:
+        """An observation after termination is never learned from, so zeros stand in for one that doesn't fit."""
+        try:
+            return self([observation])
+        except RunError:
+            return np.zeros((1, self.size), np.float32)
+
+
+def is_flattenable(space: gym.Space) -> bool:
+    """Text could be flattened, but into the numbers of its letters, which no network here can read."""
+    try:
+        return space.is_np_flattenable and not isinstance(space, gym.spaces.Text)
+    except NotImplementedError:
+        return False
 
 
 class Tally:
@@ -567,6 +745,119 @@ class Tally:
         return scalars
 
 
+def find_env_spec(env_id: str) -> Any:
+    """As gym.make reads an id: it may name a module to import, and leave out the version."""
+    module, _, name = env_id.rpartition(":")
+    if module:
+        importlib.import_module(module)
+    registration = gym.envs.registration
+    namespace, base, version = registration.parse_env_id(name)
+    if version is None:
+        version = registration.find_highest_version(namespace, base)
+    spec = gym.spec(registration.get_env_id(namespace, base, version))
+    fault = f"{env_id} exists only as a vector env. Register a single env, with entry_point, for each copy to run."
+    require(spec.entry_point, fault, "env_id")
+    return spec
+
+
+def refuse_old_api(error: Exception) -> None:
+    """An error that arose in Gymnasium's wrappers, and not in the env's own code, is about what the env gave them."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    readers = ("gymnasium.core", "gymnasium.wrappers.common", "gymnasium.utils.passive_env_checker")
+    if frame.f_globals["__name__"] in readers or frame.f_code.co_qualname.startswith("CheckedEnv."):
+        raise refusal(
+            "The env doesn't follow Gymnasium's API. Make `reset(seed, options)` give (observation, info), and `step` "
+            f"give (observation, reward, terminated, truncated, info). ({type(error).__name__}: {error!s:.300})"
+        ) from error
+
+
+def plain_reward(value: Any) -> float:
+    array = np.asarray(value)
+    if array.size != 1 or array.dtype.kind not in "biuf":
+        raise refusal(f"The env's reward is {value!r:.200}, but must be one number. Wrap the env to make it one.")
+    return float(array.item())
+
+
+class CheckedEnv(gym.Wrapper):
+    """Gives rewards and endings as plain numbers, and a clear error for an env that breaks the API."""
+
+    def reset(self, **options: Any) -> Any:
+        try:
+            observation, info = self.env.reset(**options)
+        except (ValueError, TypeError, AssertionError, gym.error.Error) as error:
+            refuse_old_api(error)
+            raise
+        return observation, info
+
+    def step(self, action: Any) -> Any:
+        try:
+            observation, reward, terminated, truncated, info = self.env.step(action)
+        except (ValueError, TypeError, AssertionError, gym.error.Error) as error:
+            refuse_old_api(error)
+            raise
+        if not isinstance(reward, float):
+            reward = plain_reward(reward)
+        return observation, reward, bool(terminated), bool(truncated), info
+
+
+class SelectInfo(gym.Wrapper):
+    """Hands on the --log-info values in a list, because a vector env casts bare ones to the first env's dtype."""
+
+    def __init__(self, env: gym.Env, keys: Sequence[str]) -> None:
+        super().__init__(env)
+        self.keys = keys
+
+    def step(self, action: Any) -> Any:
+        *outcome, info = self.env.step(action)
+        return *outcome, {"selected": [info.get(key) for key in self.keys]}
+
+
+class WorkerEnv(gym.Wrapper):
+    """Checks observations before they go through shared memory. A refusal travels in the info, to stay one line."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.flattener = Flattener(env.observation_space)
+
+    def reset(self, **options: Any) -> Any:
+        try:
+            observation, _ = self.env.reset(**options)
+            self.flattener([observation])
+        except RunError as error:
+            return self.observation_space.sample(), {"refusal": str(error)}
+        return observation, {}
+
+    def step(self, action: Any) -> Any:
+        terminated = False
+        try:
+            observation, reward, terminated, truncated, info = self.env.step(action)
+            self.flattener([observation])
+        except RunError as error:
+            observation = self.observation_space.sample()
+            if not terminated:  # After termination, any observation will do.
+                return observation, 0.0, False, False, {"refusal": str(error)}
+        return observation, reward, terminated, truncated, info
+
+
+def make_single_env(spec: Any, options: dict[str, Any], seed: int) -> gym.Env:
+    env = gym.make(spec, **options)
+    for offset, name in enumerate(("observation_space", "action_space")):  # Many an env samples its own spaces.
+        if isinstance(getattr(type(env.unwrapped), name, None), gym.Space):  # All its instances would share a stream.
+            setattr(env.unwrapped, name, copy.deepcopy(getattr(env.unwrapped, name)))
+        getattr(env, name).seed(2 * seed + offset + 1)
+    return CheckedEnv(env)
+
+
+def make_worker_env(spec: Any, options: dict[str, Any], seed: int, keys: Sequence[str], parent: int) -> gym.Env:
+    if os.getpid() != parent:  # The vector env also makes one in the parent, to learn the spaces.
+        # Ctrl-C reaches the whole process group, but it is for the parent to say when the workers end.
+        signal.signal(signal.SIGINT, lambda number, frame: None)
+        if os.name == "posix":
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+        seed_globals(seed)
+    return WorkerEnv(SelectInfo(make_single_env(spec, options, seed), keys))
+
+
 def env_options(args: Args) -> dict[str, Any]:
     options = json.loads(args.env_kwargs)
     if args.capture_video:
@@ -598,19 +889,21 @@ def make_pool(env_id: str, seeds: list[int], options: dict[str, Any], atari: boo
     require(is_game == atari, f"This script can't play {env_id}.{cure}", "env_id")
     fault = f"Can't make {env_id}: check --env-kwargs."
     with explaining(fault, TypeError, ValueError, RuntimeError, flags=("env_kwargs",)):
-        return envpool.make_gymnasium(env_id, num_envs=len(seeds), seed=seeds, **options)
+        pool = envpool.make_gymnasium(env_id, num_envs=len(seeds), seed=seeds, **options)
+    players = pool.config["max_num_players"]
+    require(players == 1, f"{env_id} has {players} players, and these agents play alone. Use another env.", "env_id")
+    return pool
 
 
-class SelectInfo(gym.Wrapper):
-    """Hands on the --log-info values in a list, because a vector env casts bare ones to the first env's dtype."""
-
-    def __init__(self, env: gym.Env, keys: Sequence[str]) -> None:
-        super().__init__(env)
-        self.keys = keys
-
-    def step(self, action: Any) -> Any:
-        *outcome, info = self.env.step(action)
-        return *outcome, {"selected": [info.get(key) for key in self.keys]}
+@contextlib.contextmanager
+def holding_back_ctrl_c() -> Iterator[None]:
+    """Workers that are started in the block can't be hit by Ctrl-C until they have a handler for it."""
+    with contextlib.ExitStack() as stack:
+        if os.name == "posix":
+            resource_tracker.ensure_running()  # Starting this would let the signal through again.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        yield
 
 
 def make_envs(args: Args, seeds: list[int]) -> Any:
@@ -622,15 +915,14 @@ def make_envs(args: Args, seeds: list[int]) -> Any:
         os.environ.setdefault("MUJOCO_GL", "egl")  # Needs no display.
     if ":" in args.env_id:
         sys.path.insert(0, str(Path.cwd()))
-    mode = "sync"
-    settings = {"autoreset_mode": "Disabled"}
-    wrappers = []
-    if args.env_backend == "gymnasium-async":
-        mode = "async"
-        settings["context"] = "spawn"  # A worker that is forked after JAX has started may deadlock.
-        wrappers = [functools.partial(SelectInfo, keys=args.log_info)]
     try:
-        return gym.make_vec(args.env_id, len(seeds), mode, settings, wrappers, **options)
+        spec = find_env_spec(args.env_id)
+        if args.env_backend == "gymnasium":
+            makers = [functools.partial(make_single_env, spec, options, seed) for seed in seeds]
+            return gym.vector.SyncVectorEnv(makers, autoreset_mode="Disabled")
+        makers = [functools.partial(make_worker_env, spec, options, seed, args.log_info, os.getpid()) for seed in seeds]
+        with holding_back_ctrl_c():  # Spawned, because a worker that is forked after JAX has started may deadlock.
+            return gym.vector.AsyncVectorEnv(makers, autoreset_mode="Disabled", context="spawn")
     except (gym.error.Error, ModuleNotFoundError, TypeError) as error:
         if isinstance(error, TypeError) and not any(f"argument '{key}'" in str(error) for key in options):
             raise  # The env's own bug, not a misspelt option.
@@ -639,12 +931,19 @@ def make_envs(args: Args, seeds: list[int]) -> Any:
         raise refusal(fault, "env_id", "env_kwargs") from error
 
 
+def real_bounds(space: Any) -> np.ndarray:
+    """Which dimensions have both bounds. Envs also write "none" as their dtype's largest number, or as 1e20."""
+    endless = min(1e18, float(np.finfo(space.dtype).max))
+    return (space.low > -endless) & (space.high < endless)
+
+
 def describe_actions(space: gym.Space) -> tuple[int, str]:
     """The size and the kind of the actions, as `Spaces` has them."""
     if isinstance(space, gym.spaces.Discrete):
+        require_few_choices(int(space.n), "The env's action")
         return int(space.n), "discrete"
     if isinstance(space, gym.spaces.Box) and space.dtype.kind == "f":
-        return space.low.size, "bounded" if space.is_bounded() else "unbounded"
+        return space.low.size, "bounded" if real_bounds(space).all() else "unbounded"
     return 0, "other"
 
 
@@ -657,26 +956,63 @@ class FlatEnvs(contextlib.ExitStack):
         super().__init__()
         self.args = args
         self.pooled = args.env_backend == "envpool"
-        seeds = derive_seeds(args.seed, stream, count)
-        self.vector = make_envs(args, seeds)
-        self.callback(self.vector.close)
+        self.in_workers = args.env_backend == "gymnasium-async"
+        self.waiting = False  # For an answer from the workers.
+        self.failed = False  # An env has raised an exception, or given something that was refused.
         # Some of EnvPool's envs ignore max_episode_steps, so steps are counted here too.
         self.max_steps = min(max_steps, json.loads(args.env_kwargs).get("max_episode_steps", math.inf))
+        self.tally = Tally(count, args.log_info)
+        try:
+            self.open(derive_seeds(args.seed, stream, count))
+        except BaseException:
+            self.close()
+            raise
+
+    def open(self, seeds: list[int]) -> None:
+        self.enter_context(seeded_globals(seeds[0]))
+        self.vector = make_envs(self.args, seeds)
+        self.callback(self.close_vector)
         self.observation_space = self.vector.single_observation_space
-        self.batched_space = gym.vector.utils.batch_space(self.observation_space)
+        self.flattener = Flattener(self.observation_space)
         self.action_space = self.vector.single_action_space
         action_size, action_kind = describe_actions(self.action_space)
         self.check(action_kind)
-        self.spaces = Spaces(gym.spaces.flatdim(self.observation_space), action_size, action_kind)
+        self.spaces = Spaces(self.flattener.size, action_size, action_kind)
         if action_kind != "discrete":  # An unbounded dimension is passed on as it is.
-            bounded = self.action_space.bounded_below & self.action_space.bounded_above
+            bounded = real_bounds(self.action_space)
             low = np.where(bounded, self.action_space.low, -1)
             high = np.where(bounded, self.action_space.high, 1)
             self.action_center = high / 2 + low / 2
             self.action_scale = high / 2 - low / 2
-        batch, _ = self.vector.reset(seed=None if self.pooled else seeds)
+        if self.pooled:
+            batch, _ = self.vector.reset()
+        elif self.in_workers:
+            batch, _ = self.ask_workers(self.vector.reset, seed=seeds)
+        else:
+            batch = [env.reset(seed=seed)[0] for env, seed in zip(self.vector.envs, seeds)]
         self.observations = self.flatten(batch)
-        self.tally = Tally(count, args.log_info)
+
+    def close_vector(self) -> None:
+        # A worker that is dead, or still in a step, would make the vector env's own `close` fail or wait.
+        if self.in_workers and (self.waiting or not all(process.is_alive() for process in self.vector.processes)):
+            for process in self.vector.processes:
+                process.terminate()
+            self.vector.closed = True
+        self.vector.close()
+
+    def ask_workers(self, call: Callable[..., Any], *inputs: Any, **options: Any) -> Any:
+        self.waiting = True
+        try:
+            answer = call(*inputs, **options)
+        except (EOFError, ConnectionError) as error:
+            if None in self.vector.parent_pipes:  # A worker has sent this as its env's own exception.
+                raise
+            raise refusal("An env's process has died. --env-backend gymnasium may show why.") from error
+        self.waiting = False
+        info = answer[-1]
+        if "refusal" in info:
+            raise refusal(next(filter(None, info["refusal"])))
+        return answer
 
     def check(self, action_kind: str) -> None:
         env_id = self.args.env_id
@@ -684,19 +1020,22 @@ class FlatEnvs(contextlib.ExitStack):
         cure = cures.get(action_kind, "Wrap the env to make them Discrete or a Box of floats")
         fault = f"This script can't take {env_id}'s actions, {self.action_space}. {cure}."
         require(action_kind in self.action_kinds, fault)
-        require(self.observation_space.is_np_flattenable, f"Can't flatten {self.observation_space}. Wrap the env.")
         filmable = self.pooled or "rgb_array" in self.vector.metadata.get("render_modes", [])
         fault = f"--capture-video needs rgb_array, which {env_id} lacks."
         require(filmable or not self.args.capture_video, fault, "capture_video")
 
     def flatten(self, batch: Any) -> np.ndarray:
         """A list of observations, or a vector env's batch of them -> (envs, observation_size)."""
-        if not isinstance(self.observation_space, gym.spaces.Box):
-            rows = batch if isinstance(batch, list) else gym.vector.utils.iterate(self.batched_space, batch)
-            batch = [gym.spaces.flatten(self.observation_space, row) for row in rows]
-        observations = np.array(batch, np.float32).reshape(len(batch), -1)
-        require(all_finite(observations), "The env gave an observation that is not finite.")
-        return observations
+        return self.flattener(batch)
+
+    def flatten_outcomes(self, batch: Any, terminated: np.ndarray) -> np.ndarray:
+        try:
+            return self.flatten(batch)
+        except RunError:
+            if not isinstance(batch, list):
+                raise
+        rows = [self.flattener.final(row) if over else self.flatten([row]) for row, over in zip(batch, terminated)]
+        return np.concatenate(rows)
 
     def legal(self, actions: np.ndarray) -> np.ndarray:
         """The agent's actions in the env's own units."""
@@ -712,37 +1051,40 @@ class FlatEnvs(contextlib.ExitStack):
         actions = self.legal(actions)
         if self.pooled:
             return self.vector.step(actions)
-        if self.args.env_backend == "gymnasium-async":
-            *outcome, info = self.vector.step(actions)
+        if self.in_workers:
+            *outcome, info = self.ask_workers(self.vector.step, actions)
             return *outcome, dict(zip(self.args.log_info, zip(*info["selected"])))
         # The vector env's own `step` would cost a tenth of PPO's time.
         steps = [env.step(action) for env, action in zip(self.vector.envs, actions)]
         batch, rewards, terminated, truncated, infos = zip(*steps)
-        return (
-            list(batch),
-            np.array(rewards, float).ravel(),
-            np.array(terminated, bool).ravel(),
-            np.array(truncated, bool).ravel(),
-            {key: [info.get(key) for info in infos] for key in self.args.log_info},
-        )
+        selected = {key: [info.get(key) for info in infos] for key in self.args.log_info}
+        return list(batch), np.array(rewards), np.array(terminated), np.array(truncated), selected
 
     def restart(self, ended: np.ndarray) -> np.ndarray:
         """Reset the envs that have ended, and give their first observations."""
         indices = ended.nonzero()[0]
         if self.pooled:
             return self.flatten(self.vector.reset(indices.astype(np.int32))[0])
-        if self.args.env_backend == "gymnasium-async":
-            return self.flatten(self.vector.reset(options={"reset_mask": ended})[0])[ended]
+        if self.in_workers:
+            batch, _ = self.ask_workers(self.vector.reset, options={"reset_mask": ended})
+            return self.flatten(batch)[ended]
         return self.flatten([self.vector.envs[index].reset()[0] for index in indices])
 
     def step(self, actions: np.ndarray) -> tuple[Transitions, dict[int, dict[str, float]]]:
         """Step every env, then reset those that ended. Also gives their episodes' scalars, by env index."""
+        try:
+            return self.step_and_restart(actions)
+        except Exception:
+            self.failed = all_finite(np.asarray(actions))  # Or else the fault is the agent's.
+            raise
+
+    def step_and_restart(self, actions: np.ndarray) -> tuple[Transitions, dict[int, dict[str, float]]]:
         batch, rewards, terminated, truncated, info = self.advance(actions)
         require(all_finite(rewards), "The env gave a reward that is not finite.")
         self.tally.add(rewards, info)
         if self.max_steps < math.inf:
             truncated = truncated | (self.tally.lengths >= self.max_steps)
-        after = self.flatten(batch)
+        after = self.flatten_outcomes(batch, terminated)
         transitions = Transitions(self.observations, actions, rewards.astype(np.float32), after, terminated, truncated)
         ended = terminated | truncated
         indices = ended.nonzero()[0].tolist()
@@ -756,10 +1098,27 @@ class Envs(FlatEnvs):
     action_kinds = ACTION_KINDS
 
 
-def require_memory(size: int) -> None:
-    free = psutil.virtual_memory().available
-    fault = f"Replay needs {size / 1e9:,.1f} GB, but {free / 1e9:,.1f} GB is free. Lower --buffer-size."
-    require(size <= free, fault, "buffer_size")
+def cgroup_limits(root: Path = Path("/")) -> list[int]:
+    """The memory limits of this process's control groups and their parents, as a container or Slurm sets them."""
+    limits = []
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else []:
+        _, controllers, name = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        group = Path(name.lstrip("/"))
+        for place in (group, *group.parents):  # Version 1 names its controller, and version 2 doesn't.
+            file = f"memory/{place}/memory.limit_in_bytes" if controllers else f"{place}/memory.max"
+            with contextlib.suppress(OSError, ValueError):  # It may be hidden, or say "max".
+                limits.append(int((root / "sys/fs/cgroup" / file).read_text()))
+    return limits
+
+
+def require_memory(size: int, what: str = "Replay", flag: str = "buffer_size") -> None:
+    used = psutil.Process().memory_info().rss
+    free = min([psutil.virtual_memory().available, *(limit - used for limit in cgroup_limits())])
+    fault = f"{what} needs {size / 1e9:,.1f} GB, but {free / 1e9:,.1f} GB is free. Lower {as_flag(flag)}."
+    require(size <= free, fault, flag)
 
 
 class ReplayBuffer:
@@ -801,32 +1160,10 @@ class ReplayBuffer:
             field[: self.added] = filled
 
 
-class Script(NamedTuple):
-    path: Path
-    args_class: type
-    agent_class: type
-    envs_class: type
-    env_options: Callable[..., dict[str, Any]]
-    train: Callable[..., dict[str, Any]]
-    evaluate: Callable[..., list[float]]
-
-    def read_config(self, folder: Path) -> tuple[Args, str]:
-        """A run's flags and its id. A flag that is newer than the run takes its default."""
-        hints = get_type_hints(self.args_class)
-        with explaining(f"{folder} holds no run of this script. Check the path and the script.", Exception):
-            config = json.loads((folder / "config.json").read_bytes())
-            flags = {name: from_json(value, hints.get(name)) for name, value in config["args"].items()}
-            return self.args_class(**flags), config["id"]
-
-
-def from_json(value: Any, hint: Any) -> Any:
-    """JSON has neither tuples nor paths."""
-    if isinstance(value, list):
-        return tuple(value)
-    options = get_args(hint) or (hint,)
-    if isinstance(value, str) and options[0] is Path:
-        return Path(value)
-    return value
+def sample_in_groups(replay: Any, batch_count: int) -> Iterator[Transitions]:
+    """With many envs, hundreds of batches are due at once. A few at a time take little memory."""
+    for first in range(0, batch_count, 16):
+        yield replay.sample(min(16, batch_count - first))
 
 
 class Logger(contextlib.ExitStack):
@@ -847,7 +1184,10 @@ class Logger(contextlib.ExitStack):
             self.wandb = self.enter_context(wandb.init(*place, config=dict(vars(args)), resume="allow"))
             self.wandb.define_metric("*", step_metric="global_step")
         self.file = self.enter_context((folder / f"events.out.tfevents.{time.time_ns()}").open("wb"))
+        self.events = 0
         self.write(file_version="brain.Event:2")
+        # A TensorBoard that is running forgets what it has read from this step on. The metrics of `first_step` stand.
+        self.write(step=first_step + 1 if first_step else 0, session_log={"status": SessionLog.START})
         # An indented block is shown as it is, whatever Markdown a user's text holds.
         flags = json.dumps(vars(args), indent=4, default=os.fspath).strip("{}")
         self.write(step=first_step, summary=text_pb("hyperparameters", flags))
@@ -857,6 +1197,7 @@ class Logger(contextlib.ExitStack):
 
     def write(self, **fields: Any) -> None:
         RecordWriter(self.file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self.events += 1
 
     def log(self, scalars: dict[str, float], step: int) -> None:
         values = [{"tag": tag, "simple_value": value} for tag, value in scalars.items()]
@@ -888,32 +1229,99 @@ class Logger(contextlib.ExitStack):
         self.after_metrics(step)
 
 
+CHUNK_BYTES = 2**21
+
+
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Write beside `path`, then rename: a kill at any moment leaves the old file or the new one."""
+def replacing(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
+    """Write beside `path`, then rename: a kill at any moment leaves the old file or the new one.
+
+    So does a power cut, if `durable`.
+    """
     partial = path.with_suffix(".partial")
-    with partial.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    try:
+        with partial.open("wb") as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def sync_names(folder: Path) -> None:
+    """Have the renames in this folder reach the disk before anything that counts on them."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def require_finite(array: np.ndarray) -> None:
+    require(array.dtype.kind != "f" or all_finite(array), "A weight is not finite. Try a lower learning rate.")
+
+
+def write_chunk(folder: Path, values: np.ndarray) -> str:
+    """A chunk is named by its hash, so one that an earlier checkpoint wrote isn't written again."""
+    name = hashlib.sha256(values.data).hexdigest()
+    path = folder / "chunks" / name
+    if not path.exists():
+        require_finite(values)
+        path.parent.mkdir(exist_ok=True)
+        with replacing(path) as file:
+            file.write(values.data)
+    return name
 
 
 def save_checkpoint(folder: Path, states: dict[str, Any]) -> None:
-    """Each state is stored as JSON, in which an array is the name of an entry of its own."""
+    """Each state is stored as JSON, in which an array is the name of an entry of its own.
+
+    Outside the agent, a large array is stored as whole chunks, and its entry has only what is left over.
+    """
     entries: dict[str, Any] = {"format": 1}
+    in_use: set[str] = set()
 
-    def store(value: Any) -> dict[str, str]:
+    def store(value: Any, chunked: bool) -> dict[str, Any]:
         array = np.asarray(value)
-        if array.dtype.kind == "f":  # Checking Atari's frames would take as much memory again as they do.
-            require(all_finite(array), "A weight is not finite. Try a lower learning rate.")
         key = f"array_{len(entries)}"
+        node: dict[str, Any] = {"$array": key}
+        if chunked and array.nbytes >= CHUNK_BYTES:
+            length = CHUNK_BYTES // array.itemsize
+            *chunks, rest = np.split(array.ravel(), range(length, array.size + 1, length))
+            node |= {"shape": array.shape, "chunks": [write_chunk(folder, chunk) for chunk in chunks]}
+            in_use.update(node["chunks"])
+            entries["format"] = 2
+            array = rest
+        require_finite(array)
         entries[key] = array
-        return {"$array": key}
+        return node
 
-    texts = {name: json.dumps(state, default=store) for name, state in states.items()}
+    texts = {}
+    for name, state in states.items():
+        texts[name] = json.dumps(state, default=functools.partial(store, chunked=name != "agent"))
+        json.loads(texts[name], parse_constant=lambda word: require(word != "NaN", "A number to be saved is NaN."))
+    if in_use:
+        sync_names(folder / "chunks")
     with replacing(folder / "checkpoint.npz") as file:
         np.savez(file, allow_pickle=False, **entries, **texts)
+    sync_names(folder)
+    for path in folder.glob("chunks/*"):
+        if re.fullmatch(r"[0-9a-f]{64}(\.partial)?", path.name) and path.name not in in_use:
+            path.unlink()
+
+
+def read_chunks(folder: Path, node: dict[str, Any], rest: np.ndarray) -> np.ndarray:
+    array = np.empty(node["shape"], rest.dtype)
+    chunked, tail = np.split(array.reshape(-1), [array.size - rest.size])
+    for name, place in zip(node["chunks"], np.split(chunked, len(node["chunks"]))):
+        content = (folder / "chunks" / name).read_bytes()
+        require(hashlib.sha256(content).hexdigest() == name, f"chunks/{name} has changed")
+        place[:] = np.frombuffer(content, rest.dtype)
+    tail[:] = rest
+    return array
 
 
 def load_checkpoint(folder: Path, **parts: Any) -> dict[str, Any]:
@@ -922,11 +1330,180 @@ def load_checkpoint(folder: Path, **parts: Any) -> dict[str, Any]:
     require(path.exists(), f"{folder} has no checkpoint. Train in a new --run-dir, with --save-model.")
     fault = f"{path} is damaged or another script's. Restore a backup, or start afresh in a new --run-dir."
     with explaining(fault, Exception), path.open("rb") as stream, np.load(stream) as file:
-        require(file["format"] == 1, f"format {file['format']} needs a newer script")
-        decoder = json.JSONDecoder(object_hook=lambda node: file[node["$array"]] if "$array" in node else node)
+        require(file["format"] in (1, 2), f"format {file['format']} needs a newer script")
+
+        def restore(node: dict[str, Any]) -> Any:
+            if "$array" not in node:
+                return node
+            array = file[node["$array"]]
+            return read_chunks(folder, node, array) if "chunks" in node else array
+
         for name, part in parts.items():
-            part.load(decoder.decode(file[name].item()))
-        return decoder.decode(file["progress"].item())
+            part.load(json.loads(file[name].item(), object_hook=restore))
+        return json.loads(file["progress"].item(), object_hook=restore)
+
+
+def holds_state(value: Any, depth: int = 4) -> bool:
+    if hasattr(value, "__array__") or isinstance(value, np.random.Generator):
+        return True
+    if not depth or inspect.isroutine(value) or inspect.ismodule(value) or inspect.isclass(value):
+        return False
+    members = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", {})
+    members = members.values() if isinstance(members, dict) else members
+    return any(holds_state(member, depth - 1) for member in members)
+
+
+def plain_numbers(agent: Agent) -> dict[str, float]:
+    return {name: value for name, value in vars(agent).items() if isinstance(value, int | float)}
+
+
+def warn_of_unsaved(agent: Agent, state: dict[str, Any], first_numbers: dict[str, float]) -> None:
+    """An attribute counts as saved if the state has an entry of its name. A number matters only if it has changed."""
+    saved = {"args", "spaces", *state, *state.get("learner", ())}
+    numbers = plain_numbers(agent)
+    for name, value in vars(agent).items():
+        matters = value != first_numbers.get(name) if name in numbers else holds_state(value)
+        if matters and name not in saved and not name.startswith("_"):
+            cure = f"Add it to Agent.state and Agent.load under that name, or call it _{name} if it needn't be saved."
+            warnings.warn(f"Agent.{name} is left out of checkpoints. {cure}", stacklevel=1)
+
+
+RUN_FILES = ("config.json", "checkpoint.npz", "result.json")
+
+
+def event_files(folder: Path) -> list[Path]:
+    """Ours alone. Other writers end a name with their host."""
+    paths = folder.glob("events.out.tfevents.*")
+    return [path for path in paths if re.fullmatch(r"events\.out\.tfevents\.\d{19}", path.name)]
+
+
+def holds_run(folder: Path) -> bool:
+    return any((folder / name).exists() for name in RUN_FILES) or bool(event_files(folder))
+
+
+def cut_curves(folder: Path, sizes: dict[str, int]) -> None:
+    """Take the event files back to these sizes, because the later steps will be taken and logged again."""
+    for path in event_files(folder):
+        if path.name not in sizes:  # TensorBoard doesn't read it under this name.
+            path.replace(folder / f"set-aside-events{path.suffix}")
+        elif sizes[path.name] < path.stat().st_size:
+            os.truncate(path, sizes[path.name])
+
+
+def write_json_file(path: Path, content: dict[str, Any], durable: bool = True) -> None:
+    with replacing(path, durable) as file:
+        file.write(json.dumps(content, indent=2, default=os.fspath).encode())
+
+
+class Script(NamedTuple):
+    name: str | None  # Its SCRIPT_NAME, which a copy keeps. Scripts from version 0.1.0 have none.
+    path: Path
+    args_class: type
+    agent_class: type
+    envs_class: type
+    env_options: Callable[..., dict[str, Any]]
+    train: Callable[..., dict[str, Any]]
+    evaluate: Callable[..., list[float]]
+
+    def hash(self) -> str:
+        return hashlib.sha256(self.path.read_bytes()).hexdigest()
+
+    def open_run(self, folder: Path) -> tuple[Args, dict[str, Any]]:
+        """A run's flags, and all of its config.json. A flag that is newer than the run takes its default."""
+        hints = get_type_hints(self.args_class)
+        fault = f"{folder} holds no run of this script. Check the path and the script."
+        with explaining(fault, OSError, ValueError, LookupError, TypeError, AttributeError):
+            config = json.loads((folder / "config.json").read_bytes())
+            config["id"] = str(config["id"])
+            self.require_own(folder, config)
+            flags = {name: from_json(value, hints.get(name)) for name, value in config["args"].items()}
+            return self.args_class(**flags), config
+
+    def load_run(self, folder: Path, config: dict[str, Any], **parts: Any) -> None:
+        try:
+            load_checkpoint(folder, **parts)
+        except RunError as error:
+            if config:
+                error.add_note(f"The run was started by {started_by(config)}.")
+            raise
+
+    def require_own(self, folder: Path, config: dict[str, Any]) -> None:
+        flags = config["args"]
+        their_name = config.get("script", {}).get("name")
+        ours = [field.name for field in dataclasses.fields(self.args_class)]
+        if their_name and self.name:
+            other = their_name != self.name
+        else:  # Version 0.1.0 recorded no script. But a run is named after it by default, and has all its flags.
+            renamed = flags["exp_name"] not in (self.name, self.path.stem)
+            first_flags = set(ours[: ours.index("seed")]) | ({"cuda"} & set(ours))
+            other = renamed and not first_flags <= set(flags) and not (folder / "checkpoint.npz").exists()
+        unknown = [name for name in flags if name not in ours]
+        if other or unknown:
+            detail = "" if other else f", which had the flag {unknown[0]}"
+            cause = f"{folder} was started by {started_by(config)}{detail}, not by this {self.path.name}."
+            raise OtherRunError(cause, "Use that script, or a new --run-dir.")
+
+
+def started_by(config: dict[str, Any]) -> str:
+    script = config.get("script", {"name": None, "file": f"{config['args']['exp_name']}.py"})
+    is_copy = script["name"] not in (None, Path(script["file"]).stem)
+    return script["file"] + (f" (a copy of {script['name']}.py)" if is_copy else "")
+
+
+def from_json(value: Any, hint: Any) -> Any:
+    """JSON has neither tuples nor paths."""
+    if isinstance(value, list):
+        return tuple(value)
+    options = get_args(hint) or (hint,)
+    if isinstance(value, str) and options[0] is Path:
+        return Path(value)
+    return value
+
+
+# The signal that asked to stop, and when. Like the handlers, it belongs to the whole process.
+STOP_REQUESTS: list[tuple[int, float]] = []
+
+
+class StopRequested(BaseException):
+    """Leaves the training loop. The run saves on the way out."""
+
+
+def raise_if_stopped() -> None:
+    if STOP_REQUESTS:
+        raise StopRequested
+
+
+def note_stop_request(number: int, frame: Any) -> None:
+    if not STOP_REQUESTS:
+        STOP_REQUESTS.append((number, time.monotonic()))
+    # A launcher such as `uv run` may pass on a Ctrl-C that has reached us already. That is no second press.
+    elif number == signal.SIGINT and time.monotonic() > STOP_REQUESTS[0][1] + 0.3:
+        raise KeyboardInterrupt
+
+
+@contextlib.contextmanager
+def deferring_signals() -> Iterator[None]:
+    """Within the block, a signal only asks to stop. After it, the program's own handlers are back, and get it."""
+    if threading.current_thread() is not threading.main_thread():  # Only that one may set handlers.
+        yield
+        return
+    numbers = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+    # One that is ignored, as under nohup, stays so. None is a handler from outside Python, which can't be put back.
+    numbers = [number for number in numbers if signal.getsignal(number) not in (signal.SIG_IGN, None)]
+    previous: dict[int, Any] = {number: signal.signal(number, note_stop_request) for number in numbers}
+    try:
+        yield
+    except StopRequested:
+        pass
+    finally:
+        for number in numbers:
+            signal.signal(number, previous[number])
+        received = [number for number, _ in STOP_REQUESTS]
+        STOP_REQUESTS.clear()
+    for caught in received:
+        if callable(previous[caught]):
+            previous[caught](caught, None)  # Python's own handler for Ctrl-C raises KeyboardInterrupt.
+        sys.exit(128 + caught)
 
 
 def play_episode(envs: Any, player: Agent, videos: Path | None) -> float:
@@ -938,6 +1515,7 @@ def play_episode(envs: Any, player: Agent, videos: Path | None) -> float:
             video = imageio.get_writer(videos / f"{time.time_ns()}.mp4", fps=rate, macro_block_size=2)
             stack.callback(video.close)
         while True:
+            raise_if_stopped()
             if videos:
                 video.append_data(envs.vector.render()[0])
             _, episodes = envs.step(player.act(envs.observations))
@@ -953,30 +1531,44 @@ def play_episodes(script: Script, args: Args, agent: Agent, videos: Path | None)
         return [play_episode(envs, player, videos) for _ in range(args.eval_episodes)]
 
 
+def describe_spaces(envs: Any) -> dict[str, Any]:
+    """What the agent's networks are built for, and the same in words."""
+    observations = envs.vector.single_observation_space
+    text = f"observations {observations!s:.200} and actions {envs.vector.single_action_space!s:.200}"
+    return {"sizes": json.dumps(envs.spaces), "text": " ".join(text.split())}
+
+
+def require_same_spaces(folder: Path, trained: dict[str, Any] | None, envs: Any) -> None:
+    if trained and envs:
+        given = describe_spaces(envs)
+        fault = f"{folder} was trained on {trained['text']}, but this env has {given['text']}."
+        require(trained["sizes"] == given["sizes"], fault, "env_id")
+
+
 def restore_agent(script: Script, folder: Path, args: Args | None) -> Any:
-    args = args or script.read_config(folder)[0]
+    saved, config = script.open_run(folder) if (folder / "config.json").exists() or not args else (args, {})
+    args = args or saved
+    trained = config.get("spaces")
+    if not trained and (saved.env_id, saved.env_kwargs) != (args.env_id, args.env_kwargs):
+        # Version 0.1.0 recorded no spaces. Its env may be one that can't be made here.
+        with contextlib.suppress(RunError), script.envs_class(saved, 1, "evaluation") as envs:
+            trained = describe_spaces(envs)
     with script.envs_class(args, 1, "evaluation") as envs:
+        require_same_spaces(folder, trained, envs)
         agent = script.agent_class(args, envs.spaces)
-    load_checkpoint(folder, agent=agent)
+    script.load_run(folder, config, agent=agent)
     return agent
+
+
+EVALUATION_FLAGS = ("eval_e", "eval_episodes", "eval_max_steps", "eval_env_kwargs", "capture_video")
 
 
 # What may change when a run goes on.
 FREE_FLAGS = {
-    *("total_timesteps", "run_dir", "checkpoint_frequency"),
+    *("total_timesteps", "run_dir", "checkpoint_frequency", "eval_frequency", *EVALUATION_FLAGS),
     *("cuda", "compile", "log_info", "log_frequency", "track"),
-    *("eval_e", "eval_episodes", "eval_frequency", "eval_max_steps", "capture_video"),
 }
 FREE_PREFIXES = ("torch_", "wandb_")
-
-
-class OtherRunError(RunError):
-    """The folder is sound, but holds another run than the one asked for."""
-
-    def __init__(self, cause: str, advice: str = "", *flags: str) -> None:
-        super().__init__(f"{cause} {advice}".strip())
-        self.cause = cause
-        self.flags = flags
 
 
 def library_versions() -> dict[str, str]:
@@ -985,8 +1577,8 @@ def library_versions() -> dict[str, str]:
     return versions | {"python": sys.version.split()[0]}
 
 
-class ScriptRun(contextlib.ExitStack):
-    """A run's folder. Nothing is written before `start`, so a refused run leaves nothing behind."""
+class RunFolder(contextlib.ExitStack):
+    """What a folder holds of a run. Making one only reads. Entering it locks a run that is to go on."""
 
     def __init__(self, script: Script, args: Args) -> None:
         super().__init__()
@@ -994,103 +1586,237 @@ class ScriptRun(contextlib.ExitStack):
         self.args = args
         name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns() // 1000}")
         self.folder = Path(args.run_dir or f"runs/{name}")
-        self.id = uuid.uuid4().hex
-        self.found = {path.name.split(".out.")[0] for path in self.folder.glob("*")}
-        if self.found & {"config.json", "events", "checkpoint.npz", "result.json"}:
-            saved, self.id = script.read_config(self.folder)
-            self.require_same_flags(saved)
-        self.finished = "result.json" in self.found and self.result()["global_step"] >= args.total_timesteps
+        self.lock = filelock.FileLock(self.folder / ".lock", blocking=False)
+        self.read()
+
+    def read(self) -> None:
+        self.config: dict[str, Any] = {}
+        self.changed: list[str] = []  # The flags that differ from the saved ones.
+        if holds_run(self.folder):
+            saved, self.config = self.script.open_run(self.folder)
+            self.compare_flags(saved)
+        self.id = self.config.get("id", uuid.uuid4().hex)
+        self.result_step = self.result()["global_step"] if (self.folder / "result.json").exists() else 0
+        self.finished = self.result_step >= self.args.total_timesteps
         self.progress: dict[str, Any] = {"global_step": 0, "returns": [], "event_sizes": {}}
-        if self.found & {"checkpoint.npz", "result.json"} and not self.finished:
+        if not self.finished and (self.result_step or (self.folder / "checkpoint.npz").exists()):
             self.progress = load_checkpoint(self.folder)
         self.first_step: int = self.progress["global_step"]
 
-    def require_same_flags(self, saved: Args) -> None:
+    def compare_flags(self, saved: Args) -> None:
         for name, value in vars(saved).items():
-            free = name in FREE_FLAGS or name.startswith(FREE_PREFIXES)
-            if not free and not np.array_equal(value, getattr(self.args, name)):
-                cause = f"{self.folder} has {as_flag(name)} {value}."
-                raise OtherRunError(cause, "Keep that, or use a new --run-dir.", name)
+            if not np.array_equal(value, getattr(self.args, name)):
+                self.changed.append(name)
+                if name not in FREE_FLAGS and not name.startswith(FREE_PREFIXES):
+                    cause = f"{self.folder} has {as_flag(name)} {value}."
+                    raise OtherRunError(cause, "Keep that, or use a new --run-dir.", name)
+
+    def take_folder(self) -> None:
+        with explaining(f"Can't write to {self.folder}, or another run is using it.", OSError):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            self.lock.acquire()
+        self.callback(self.lock.release)
+
+    def __enter__(self) -> Any:
+        if self.config and not self.finished:
+            with contextlib.ExitStack() as undo:
+                undo.callback(self.close)
+                self.take_folder()
+                self.read()  # Another process may have moved the run on since the first look.
+                undo.pop_all()
+        if self.finished and set(self.changed) & set(EVALUATION_FLAGS):
+            notice(f"{self.folder} is finished, and its result stands. Use --evaluate to play it with other flags.")
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> Any:
+        try:
+            super().__exit__(kind, error, traceback)
+        except OSError as later:
+            refuse_full_disk(later, self.folder)
+            raise
+        refuse_full_disk(error, self.folder)
+
+    def write_config(self, spaces: dict[str, Any] | None, device: str) -> None:
+        script_hash = self.script.hash()
+        starts = self.config.get("starts", [])
+        if self.config and not starts:  # Version 0.1.0 kept the latest hash alone.
+            starts = [{"global_step": 0, "script_hash": self.config.get("script_hash")}]
+        if starts and starts[-1]["script_hash"] != script_hash:
+            notice(f"{self.script.path.name} differs from the script that last trained this run.")
+        self.write_json(
+            "config.json",
+            args=vars(self.args),
+            env_options=self.script.env_options(self.args),
+            spaces=spaces,
+            device=device,
+            versions=library_versions(),
+            script={"name": self.script.name, "file": self.script.path.name},
+            script_hash=script_hash,
+            starts=[*starts, {"global_step": self.first_step, "script_hash": script_hash}],
+            id=self.id,
+        )
+
+    def write_json(self, name: str, **content: Any) -> None:
+        write_json_file(self.folder / name, content)
+
+    def result(self) -> dict[str, Any]:
+        path = self.folder / "result.json"
+        saved = (self.folder / "checkpoint.npz").exists()
+        cure = "Delete it to have it written again." if saved else "The curves are whole. Train in a new --run-dir."
+        with explaining(f"{path} is damaged. {cure}", ValueError, LookupError, TypeError):
+            result = json.loads(path.read_bytes())
+            return result | {"global_step": int(result["global_step"]), "run_dir": str(self.folder)}
+
+
+def refuse_full_disk(error: BaseException | None, folder: Path) -> None:
+    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        cure = "Make room, and --resume goes on from its last checkpoint."
+        raise refusal(f"Can't write to {folder}: {error.strerror}. {cure}") from error
+
+
+CHECKPOINT_SECONDS = 10.0  # Checkpoints by the clock are at least this far apart,
+CHECKPOINT_SHARE = 0.02  # and take at most this share of the time.
+
+
+class ScriptRun(RunFolder):
+    """A run as its loop sees it. Nothing is written before `start`, so a refused run leaves nothing behind."""
+
+    def __init__(self, script: Script, args: Args) -> None:
+        super().__init__(script, args)
+        self.envs: Any = None
+        self.has_safe_points = False  # The loops of version 0.1.0 don't call `safe_point`.
+        self.evaluating = False
+
+    def enter_context(self, context: Any) -> Any:
+        if isinstance(context, self.script.envs_class):
+            self.envs = self.envs or context
+        return super().enter_context(context)
 
     def start(self, agent: Agent, **parts: Any) -> Logger:
         """Restore the agent and any other parts that have `state` and `load`, and open the logs."""
         self.agent = agent
         self.parts = {"agent": agent, **parts}
         require(not self.args.track or importlib.util.find_spec("wandb"), "--track needs: pip install wandb")
+        if not self.lock.is_locked:
+            self.take_folder()
+            require(self.config or not holds_run(self.folder), f"Another run has just been started in {self.folder}.")
         if self.first_step:
-            load_checkpoint(self.folder, **self.parts)
-        with explaining(f"Can't write to {self.folder}, or another run is using it.", OSError):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self.enter_context(filelock.FileLock(self.folder / ".lock", blocking=False))
-        if "result.json" not in self.found:
-            self.cut_curves()
-        self.write_json(
-            "config.json",
-            args=vars(self.args),
-            env_options=self.script.env_options(self.args),
-            versions=library_versions(),
-            script_hash=hashlib.sha256(self.script.path.read_bytes()).hexdigest(),
-            id=self.id,
-        )
+            require_same_spaces(self.folder, self.config.get("spaces"), self.envs)
+            self.script.load_run(self.folder, self.config, **self.parts)
+        self.first_numbers = plain_numbers(agent)
+        self.enter_context(deferring_signals())
+        device = str(getattr(self.agent, "device", None) or sys.modules["jax"].devices()[0])
+        print(f"Training on {device} from step {self.first_step}, in {self.folder}", file=sys.stderr)
+        self.write_config(self.envs and describe_spaces(self.envs), device)
+        if self.result_step != self.first_step or not self.first_step:  # A result's evaluation stays on its curve.
+            (self.folder / "result.json").unlink(missing_ok=True)
+            cut_curves(self.folder, self.progress["event_sizes"])
         self.logger = Logger(self.args, self.folder, self.id, self.first_step, self.progress["returns"])
         self.enter_context(self.logger)
-        self.logger.after_metrics = self.note_progress
-        self.push(self.note_ending)
-        self.write_status("running", self.first_step)
-        if "result.json" in self.found:  # A larger budget. Saving keeps the last evaluation's point on its curve.
+        self.logger.after_metrics = self.after_metrics
+
+        self.saved_step = self.first_step
+        self.counted_step = self.first_step  # Where --checkpoint-frequency was last looked at.
+        self.evaluated_step = self.first_step
+        self.save_time = time.monotonic() + CHECKPOINT_SECONDS
+        self.marked_events = -1
+        self.mark(self.first_step)
+        self.write_status("running")
+        self.push(self.leave)
+        if (self.folder / "result.json").exists():  # The budget has grown.
             self.save(self.first_step)
             (self.folder / "result.json").unlink()
+        if self.progress.get("evaluation_due") and self.args.eval_frequency:  # It was stopped before that was done.
+            self.evaluate(self.first_step)
         return self.logger
 
-    def cut_curves(self) -> None:
-        """The steps after the checkpoint will be taken and logged again."""
-        for path in self.folder.glob("events.out.*"):
-            size = self.progress["event_sizes"].get(path.name)
-            if size:
-                os.truncate(path, size)
-            else:
-                path.unlink()
+    def write_status(self, state: str, error: str | None = None) -> None:
+        status = {"state": state, "global_step": self.marked_step, "error": error}
+        # This only informs, so a full disk, or a reader that blocks the rename, mustn't hide what matters.
+        with contextlib.suppress(OSError):
+            write_json_file(self.folder / "run-status.json", status, durable=False)
+        self.status_time = time.monotonic() + 1
 
-    def write_json(self, name: str, **content: Any) -> None:
-        with replacing(self.folder / name) as file:
-            file.write(json.dumps(content, indent=2, default=os.fspath).encode())
+    def mark(self, global_step: int) -> None:
+        """Note how far the logs have come, for a checkpoint of this step."""
+        self.marked_step = global_step
+        if self.marked_events != self.logger.events:
+            self.marked_events = self.logger.events
+            self.marked_size = self.logger.file.tell()
+            self.marked_returns = list(self.logger.returns)
 
-    def write_status(self, state: str, global_step: int, error: str | None = None) -> None:
-        self.write_json("run-status.json", state=state, global_step=global_step, error=error)
-        self.status_time = time.monotonic()
+    def safe_point(self, global_step: int) -> None:
+        """Call between iterations, where the state is whole. Saves and evaluates when due, and stops when asked to."""
+        self.has_safe_points = True
+        counted_out = times_due(self.args.checkpoint_frequency, self.counted_step, global_step)
+        self.counted_step = global_step
+        self.pause(global_step, save=bool(counted_out))
+        if times_due(self.args.eval_frequency, self.evaluated_step, global_step):
+            self.evaluate(global_step)
 
-    def note_progress(self, global_step: int) -> None:
-        self.global_step = global_step
-        if time.monotonic() > self.status_time + 1:
-            self.write_status("running", global_step)
+    def after_metrics(self, global_step: int) -> None:
+        if not self.has_safe_points:
+            self.pause(global_step, save=False)
 
-    def note_ending(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        step = getattr(self, "global_step", self.first_step)
-        if isinstance(error, Exception):
-            self.write_status("failed", step, f"{kind.__name__}: {error}")
-        else:
-            self.write_status("stopped" if error else "finished", step)
+    def pause(self, global_step: int, save: bool) -> None:
+        self.mark(global_step)
+        now = time.monotonic()
+        if save or STOP_REQUESTS or (self.args.checkpoint_frequency is None and now > self.save_time):
+            self.save(global_step)
+        if now > self.status_time:
+            self.write_status("running")
+        raise_if_stopped()
 
     def save(self, global_step: int) -> None:
+        self.mark(global_step)
+        self.save_marked()
+
+    def save_marked(self) -> None:
         self.logger.file.flush()
-        if self.args.save_model:
-            sizes = {path.name: path.stat().st_size for path in self.folder.glob("events.out.*")}
-            progress = {"global_step": global_step, "returns": list(self.logger.returns), "event_sizes": sizes}
-            states = {name: part.state() for name, part in self.parts.items()}
-            save_checkpoint(self.folder, states | {"progress": progress})
+        if not self.args.save_model:
+            return
+        started = time.monotonic()
+        os.fsync(self.logger.file.fileno())
+        sizes = {path.name: path.stat().st_size for path in event_files(self.folder)}
+        progress = {
+            "global_step": self.marked_step,
+            "returns": self.marked_returns,
+            "event_sizes": sizes | {Path(self.logger.file.name).name: self.marked_size},
+            "evaluation_due": bool(times_due(self.args.eval_frequency, self.evaluated_step, self.marked_step)),
+        }
+        states = {name: part.state() for name, part in self.parts.items()}
+        warn_of_unsaved(self.agent, states["agent"], self.first_numbers)
+        save_checkpoint(self.folder, states | {"progress": progress})
+        self.saved_step = self.marked_step
+        ended = time.monotonic()
+        self.save_time = ended + max(CHECKPOINT_SECONDS, (ended - started) / CHECKPOINT_SHARE)
 
     def evaluate(self, global_step: int, last: bool = False) -> list[float]:
         if not self.args.eval_episodes or (global_step >= self.args.total_timesteps and not last):
+            self.evaluated_step = global_step
             return []
         started = time.perf_counter()
         videos = self.folder / "videos" if last and self.args.capture_video else None
-        returns = self.script.evaluate(self.args, self.agent, videos)
+        self.mark(global_step)
+        self.evaluating = True
+        try:
+            returns = self.script.evaluate(self.args, self.agent, videos)
+        except Exception as error:
+            if not last:
+                error.add_note("--eval-frequency opens a second env. If only one may be open, resume with it at 0.")
+            raise
+        self.evaluating = False
         self.logger.log({"eval/episodic_return": fmean(returns)}, global_step)
         self.logger.clock_time += time.perf_counter() - started  # charts/SPS is the speed of training alone.
+        self.evaluated_step = global_step
+        self.mark(global_step)
         return returns
 
     def finish(self, global_step: int) -> dict[str, Any]:
+        self.evaluated_step = global_step  # The last evaluation stands for any other that is due.
         self.save(global_step)
+        if self.envs:  # Some simulators allow only one instance.
+            self.envs.close()
         eval_returns = self.evaluate(global_step, last=True)
         self.logger.close()
         self.write_json(
@@ -1103,21 +1829,73 @@ class ScriptRun(contextlib.ExitStack):
         )
         return self.result()
 
-    def result(self) -> dict[str, Any]:
-        path = self.folder / "result.json"
-        with explaining(f"{path} is damaged. Delete it to have it written again.", ValueError):
-            return json.loads(path.read_bytes()) | {"run_dir": str(self.folder)}
+    def leave(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        """After a fault in an env, the agent is still as it was at the last safe point. Any other may have hurt it."""
+        if error is None:
+            self.write_status("finished")
+            return
+        whole = self.evaluating or (self.has_safe_points and getattr(self.envs, "failed", False))
+        if whole and self.marked_step > self.saved_step and not isinstance(error, KeyboardInterrupt):
+            try:
+                self.save_marked()
+            except (RunError, OSError) as later:
+                notice(f"No new checkpoint could be saved: {later}")
+        self.logger.bar.close()
+        stopped = bool(STOP_REQUESTS) and (whole or not isinstance(error, Exception))
+        stopped |= isinstance(error, KeyboardInterrupt)
+        self.write_status("stopped" if stopped else "failed", None if stopped else f"{kind.__name__}: {error}")
+        command = shlex.join([sys.executable, str(self.script.path), "--resume", str(self.folder)])
+        if self.saved_step and (stopped or not isinstance(error, RunError | OSError)):
+            print(f"Saved at step {self.saved_step}. To go on:\n{command}", file=sys.stderr)
+        elif stopped:
+            print(f"Stopped with no checkpoint. To start again:\n{command}", file=sys.stderr)
+        if stopped and isinstance(error, Exception):  # The signal has ended the env's processes too.
+            raise StopRequested
+
+
+def respell(word: str, hint: Any) -> list[str]:
+    """A flag's value as tyro takes it. People write a count as 1e6, and a W&B sweep writes a tuple as [64, 64]."""
+    if get_origin(hint) is tuple:
+        members = word.strip("[]").replace(",", " ").split() if word.startswith("[") else [word]
+        return [spelling for member in members for spelling in respell(member.strip("'"), get_args(hint)[0])]
+    with contextlib.suppress(ValueError):
+        if hint in (int, int | None) and not word.isdigit() and float(word).is_integer():
+            return [str(int(float(word)))]
+    return [word]
+
+
+def respell_flags(argv: Sequence[str], args_class: type) -> list[str]:
+    hints = get_type_hints(args_class)
+    words: list[str] = []
+    name = ""  # Of the flag whose value is being read.
+    for word in argv:
+        value = word
+        if word.startswith("--"):
+            flag, equals, value = word.partition("=")
+            name = flag[2:].replace("-", "_")
+            words.append(flag)
+            if not equals:
+                continue
+            if hints.get(name) is not bool and respell(value, hints.get(name)) == [value]:
+                words[-1] = word  # After `=`, a value can't be taken for a flag.
+                continue
+        if hints.get(name) is bool and value.lower() in ("true", "false", "1", "0"):
+            words[-1] = as_flag(name if value.lower() in ("true", "1") else f"no_{name}")
+        else:
+            words += respell(value, hints.get(name))
+    return words
 
 
 def parse_command(script: Script, command_class: type, argv: Sequence[str] | None, description: str | None) -> Any:
     """With --resume or --evaluate, the run's saved flags take the place of the defaults."""
+    argv = respell_flags(sys.argv[1:] if argv is None else argv, script.args_class)
     command: Any = tyro.cli(command_class, args=argv, description=description)
     places = [place for place in (command.resume, command.evaluate, command.training.run_dir) if place]
     require(len(places) < 2, "Give only one of --run-dir, --resume and --evaluate.")
     folder = command.resume or command.evaluate
     if not folder:
         return command
-    saved = dataclasses.replace(script.read_config(folder)[0], run_dir=str(folder))
+    saved = dataclasses.replace(script.open_run(folder)[0], run_dir=str(folder))
     if command.evaluate:
         saved = dataclasses.replace(saved, capture_video=False, eval_episodes=saved.eval_episodes or 10)
     return tyro.cli(command_class, args=argv, default=command_class(saved))
@@ -1136,14 +1914,14 @@ def run_command(script: Script, command_class: type, argv: Sequence[str] | None,
             folder = result["run_dir"]
             returns = result["eval_returns"]
     except RunError as error:
-        sys.exit(f"error: {error}")
+        sys.exit(" ".join([f"error: {error}", *getattr(error, "__notes__", [])]))
     except KeyboardInterrupt:
-        sys.exit("Interrupted. --resume with the run's folder goes on from its last checkpoint.")
+        sys.exit(130)  # As a shell reports Ctrl-C. A run that had started has said how to go on.
     print(f"eval_return={fmean(returns) if returns else math.nan} run_dir={folder}")
 
 
 def this_script() -> Script:
-    return Script(Path(__file__), Args, Agent, Envs, env_options, train, evaluate)
+    return Script(SCRIPT_NAME, Path(__file__), Args, Agent, Envs, env_options, train, evaluate)
 
 
 class Run(ScriptRun):
@@ -1153,12 +1931,14 @@ class Run(ScriptRun):
 
 def read_config(folder: Path) -> tuple[Args, str]:
     """A run's flags and its id."""
-    return this_script().read_config(folder)
+    args, config = this_script().open_run(folder)
+    return args, config["id"]
 
 
 def load_agent(folder: str | Path, args: Args | None = None) -> Agent:
     """The agent that a run saved. `agent.act(observations)` plays it."""
-    return restore_agent(this_script(), Path(folder), args)
+    with sparing_torch_settings():
+        return restore_agent(this_script(), Path(folder), args)
 
 
 def evaluate(args: Args, agent: Agent, videos: Path | None = None) -> list[float]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from .backends import make_pool
 from .episodes import Tally
-from .errors import require
+from .errors import refusal, require
 from .protocols import Args
 from .spaces import Transitions
 from .streams import derive_seeds
@@ -20,6 +20,12 @@ from .streams import derive_seeds
 class Spaces(NamedTuple):
     observation_shape: tuple[int, ...]  # (stack, height, width), in uint8.
     action_size: int
+
+    def checked(self, observations: Any) -> np.ndarray:
+        array = np.asarray(observations)
+        if array.shape[1:] != self.observation_shape:
+            raise refusal(f"The agent takes a batch of frames of shape {self.observation_shape}, not {array.shape}.")
+        return array
 
 
 def env_options(args: Args) -> dict[str, Any]:

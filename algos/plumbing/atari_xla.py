@@ -14,6 +14,7 @@ from .atari import Spaces, make_games
 from .compiled_rollouts import PoolState, Report, tally_rollout
 from .episodes import Tally
 from .errors import explaining
+from .jax_support import dispatch_directly
 from .protocols import Args
 from .spaces import Transitions
 from .streams import derive_seeds
@@ -24,6 +25,7 @@ class Envs(contextlib.ExitStack):
 
     def __init__(self, args: Args, count: int, stream: str, max_steps: float = math.inf) -> None:
         super().__init__()
+        dispatch_directly()
         self.args = args
         self.vector = make_games(args, derive_seeds(args.seed, stream, count), max_steps)
         self.callback(self.vector.close)

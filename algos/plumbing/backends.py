@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import json
 import os
+import signal
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator
+from multiprocessing import resource_tracker
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,7 @@ import gymnasium as gym
 
 from .errors import explaining, refusal, require
 from .protocols import Args
+from .single_envs import find_env_spec, make_single_env, make_worker_env
 
 
 def env_options(args: Args) -> dict[str, Any]:
@@ -49,19 +53,21 @@ def make_pool(env_id: str, seeds: list[int], options: dict[str, Any], atari: boo
     require(is_game == atari, f"This script can't play {env_id}.{cure}", "env_id")
     fault = f"Can't make {env_id}: check --env-kwargs."
     with explaining(fault, TypeError, ValueError, RuntimeError, flags=("env_kwargs",)):
-        return envpool.make_gymnasium(env_id, num_envs=len(seeds), seed=seeds, **options)
+        pool = envpool.make_gymnasium(env_id, num_envs=len(seeds), seed=seeds, **options)
+    players = pool.config["max_num_players"]
+    require(players == 1, f"{env_id} has {players} players, and these agents play alone. Use another env.", "env_id")
+    return pool
 
 
-class SelectInfo(gym.Wrapper):
-    """Hands on the --log-info values in a list, because a vector env casts bare ones to the first env's dtype."""
-
-    def __init__(self, env: gym.Env, keys: Sequence[str]) -> None:
-        super().__init__(env)
-        self.keys = keys
-
-    def step(self, action: Any) -> Any:
-        *outcome, info = self.env.step(action)
-        return *outcome, {"selected": [info.get(key) for key in self.keys]}
+@contextlib.contextmanager
+def holding_back_ctrl_c() -> Iterator[None]:
+    """Workers that are started in the block can't be hit by Ctrl-C until they have a handler for it."""
+    with contextlib.ExitStack() as stack:
+        if os.name == "posix":
+            resource_tracker.ensure_running()  # Starting this would let the signal through again.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+            stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        yield
 
 
 def make_envs(args: Args, seeds: list[int]) -> Any:
@@ -73,15 +79,14 @@ def make_envs(args: Args, seeds: list[int]) -> Any:
         os.environ.setdefault("MUJOCO_GL", "egl")  # Needs no display.
     if ":" in args.env_id:
         sys.path.insert(0, str(Path.cwd()))
-    mode = "sync"
-    settings = {"autoreset_mode": "Disabled"}
-    wrappers = []
-    if args.env_backend == "gymnasium-async":
-        mode = "async"
-        settings["context"] = "spawn"  # A worker that is forked after JAX has started may deadlock.
-        wrappers = [functools.partial(SelectInfo, keys=args.log_info)]
     try:
-        return gym.make_vec(args.env_id, len(seeds), mode, settings, wrappers, **options)
+        spec = find_env_spec(args.env_id)
+        if args.env_backend == "gymnasium":
+            makers = [functools.partial(make_single_env, spec, options, seed) for seed in seeds]
+            return gym.vector.SyncVectorEnv(makers, autoreset_mode="Disabled")
+        makers = [functools.partial(make_worker_env, spec, options, seed, args.log_info, os.getpid()) for seed in seeds]
+        with holding_back_ctrl_c():  # Spawned, because a worker that is forked after JAX has started may deadlock.
+            return gym.vector.AsyncVectorEnv(makers, autoreset_mode="Disabled", context="spawn")
     except (gym.error.Error, ModuleNotFoundError, TypeError) as error:
         if isinstance(error, TypeError) and not any(f"argument '{key}'" in str(error) for key in options):
             raise  # The env's own bug, not a misspelt option.

@@ -12,13 +12,14 @@ from .backends import env_options
 from .command import run_command
 from .envs import Envs
 from .evaluation import play_episodes, restore_agent
-from .protocols import Agent, Args, train
+from .protocols import SCRIPT_NAME, Agent, Args, train
 from .run import ScriptRun
 from .script import Script
+from .streams import sparing_torch_settings
 
 
 def this_script() -> Script:
-    return Script(Path(__file__), Args, Agent, Envs, env_options, train, evaluate)
+    return Script(SCRIPT_NAME, Path(__file__), Args, Agent, Envs, env_options, train, evaluate)
 
 
 class Run(ScriptRun):
@@ -28,12 +29,14 @@ class Run(ScriptRun):
 
 def read_config(folder: Path) -> tuple[Args, str]:
     """A run's flags and its id."""
-    return this_script().read_config(folder)
+    args, config = this_script().open_run(folder)
+    return args, config["id"]
 
 
 def load_agent(folder: str | Path, args: Args | None = None) -> Agent:
     """The agent that a run saved. `agent.act(observations)` plays it."""
-    return restore_agent(this_script(), Path(folder), args)
+    with sparing_torch_settings():
+        return restore_agent(this_script(), Path(folder), args)
 
 
 def evaluate(args: Args, agent: Agent, videos: Path | None = None) -> list[float]:

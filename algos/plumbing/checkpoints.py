@@ -1,10 +1,13 @@
-"""Writes and reads checkpoint.npz."""
+"""Writes and reads checkpoint.npz, and the chunks that hold a large replay."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -13,33 +16,99 @@ import numpy as np
 
 from .errors import all_finite, explaining, require
 
+CHUNK_BYTES = 2**21
+
 
 @contextlib.contextmanager
-def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """Write beside `path`, then rename: a kill at any moment leaves the old file or the new one."""
+def replacing(path: Path, durable: bool = True) -> Iterator[IO[bytes]]:
+    """Write beside `path`, then rename: a kill at any moment leaves the old file or the new one.
+
+    So does a power cut, if `durable`.
+    """
     partial = path.with_suffix(".partial")
-    with partial.open("wb") as file:
-        yield file
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    try:
+        with partial.open("wb") as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def sync_names(folder: Path) -> None:
+    """Have the renames in this folder reach the disk before anything that counts on them."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def require_finite(array: np.ndarray) -> None:
+    require(array.dtype.kind != "f" or all_finite(array), "A weight is not finite. Try a lower learning rate.")
+
+
+def write_chunk(folder: Path, values: np.ndarray) -> str:
+    """A chunk is named by its hash, so one that an earlier checkpoint wrote isn't written again."""
+    name = hashlib.sha256(values.data).hexdigest()
+    path = folder / "chunks" / name
+    if not path.exists():
+        require_finite(values)
+        path.parent.mkdir(exist_ok=True)
+        with replacing(path) as file:
+            file.write(values.data)
+    return name
 
 
 def save_checkpoint(folder: Path, states: dict[str, Any]) -> None:
-    """Each state is stored as JSON, in which an array is the name of an entry of its own."""
+    """Each state is stored as JSON, in which an array is the name of an entry of its own.
+
+    Outside the agent, a large array is stored as whole chunks, and its entry has only what is left over.
+    """
     entries: dict[str, Any] = {"format": 1}
+    in_use: set[str] = set()
 
-    def store(value: Any) -> dict[str, str]:
+    def store(value: Any, chunked: bool) -> dict[str, Any]:
         array = np.asarray(value)
-        if array.dtype.kind == "f":  # Checking Atari's frames would take as much memory again as they do.
-            require(all_finite(array), "A weight is not finite. Try a lower learning rate.")
         key = f"array_{len(entries)}"
+        node: dict[str, Any] = {"$array": key}
+        if chunked and array.nbytes >= CHUNK_BYTES:
+            length = CHUNK_BYTES // array.itemsize
+            *chunks, rest = np.split(array.ravel(), range(length, array.size + 1, length))
+            node |= {"shape": array.shape, "chunks": [write_chunk(folder, chunk) for chunk in chunks]}
+            in_use.update(node["chunks"])
+            entries["format"] = 2
+            array = rest
+        require_finite(array)
         entries[key] = array
-        return {"$array": key}
+        return node
 
-    texts = {name: json.dumps(state, default=store) for name, state in states.items()}
+    texts = {}
+    for name, state in states.items():
+        texts[name] = json.dumps(state, default=functools.partial(store, chunked=name != "agent"))
+        json.loads(texts[name], parse_constant=lambda word: require(word != "NaN", "A number to be saved is NaN."))
+    if in_use:
+        sync_names(folder / "chunks")
     with replacing(folder / "checkpoint.npz") as file:
         np.savez(file, allow_pickle=False, **entries, **texts)
+    sync_names(folder)
+    for path in folder.glob("chunks/*"):
+        if re.fullmatch(r"[0-9a-f]{64}(\.partial)?", path.name) and path.name not in in_use:
+            path.unlink()
+
+
+def read_chunks(folder: Path, node: dict[str, Any], rest: np.ndarray) -> np.ndarray:
+    array = np.empty(node["shape"], rest.dtype)
+    chunked, tail = np.split(array.reshape(-1), [array.size - rest.size])
+    for name, place in zip(node["chunks"], np.split(chunked, len(node["chunks"]))):
+        content = (folder / "chunks" / name).read_bytes()
+        require(hashlib.sha256(content).hexdigest() == name, f"chunks/{name} has changed")
+        place[:] = np.frombuffer(content, rest.dtype)
+    tail[:] = rest
+    return array
 
 
 def load_checkpoint(folder: Path, **parts: Any) -> dict[str, Any]:
@@ -48,8 +117,14 @@ def load_checkpoint(folder: Path, **parts: Any) -> dict[str, Any]:
     require(path.exists(), f"{folder} has no checkpoint. Train in a new --run-dir, with --save-model.")
     fault = f"{path} is damaged or another script's. Restore a backup, or start afresh in a new --run-dir."
     with explaining(fault, Exception), path.open("rb") as stream, np.load(stream) as file:
-        require(file["format"] == 1, f"format {file['format']} needs a newer script")
-        decoder = json.JSONDecoder(object_hook=lambda node: file[node["$array"]] if "$array" in node else node)
+        require(file["format"] in (1, 2), f"format {file['format']} needs a newer script")
+
+        def restore(node: dict[str, Any]) -> Any:
+            if "$array" not in node:
+                return node
+            array = file[node["$array"]]
+            return read_chunks(folder, node, array) if "chunks" in node else array
+
         for name, part in parts.items():
-            part.load(decoder.decode(file[name].item()))
-        return decoder.decode(file["progress"].item())
+            part.load(json.loads(file[name].item(), object_hook=restore))
+        return json.loads(file["progress"].item(), object_hook=restore)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,6 +14,19 @@ class RunError(Exception):
     """A fault whose message says it all, so the command line shows it without a traceback."""
 
     flags: tuple[str, ...] = ()  # The fields of `Args` that are at fault. A sweep points to where they were set.
+
+
+class OtherRunError(RunError):
+    """A folder is sound, but holds another run than the one asked for."""
+
+    def __init__(self, cause: str, advice: str = "", *flags: str) -> None:
+        super().__init__(f"{cause} {advice}".strip())
+        self.cause = cause
+        self.flags = flags
+
+
+def notice(message: str) -> None:
+    print(f"note: {message}", file=sys.stderr)
 
 
 def refusal(message: str, *flags: str) -> RunError:

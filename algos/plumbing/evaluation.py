@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import json
 import time
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,10 @@ from typing import Any
 import imageio.v2 as imageio
 import numpy as np
 
-from .checkpoints import load_checkpoint
+from .errors import RunError, require
 from .protocols import Agent, Args
 from .script import Script
+from .signals import raise_if_stopped
 from .streams import derive_seeds
 
 
@@ -26,6 +28,7 @@ def play_episode(envs: Any, player: Agent, videos: Path | None) -> float:
             video = imageio.get_writer(videos / f"{time.time_ns()}.mp4", fps=rate, macro_block_size=2)
             stack.callback(video.close)
         while True:
+            raise_if_stopped()
             if videos:
                 video.append_data(envs.vector.render()[0])
             _, episodes = envs.step(player.act(envs.observations))
@@ -41,9 +44,30 @@ def play_episodes(script: Script, args: Args, agent: Agent, videos: Path | None)
         return [play_episode(envs, player, videos) for _ in range(args.eval_episodes)]
 
 
+def describe_spaces(envs: Any) -> dict[str, Any]:
+    """What the agent's networks are built for, and the same in words."""
+    observations = envs.vector.single_observation_space
+    text = f"observations {observations!s:.200} and actions {envs.vector.single_action_space!s:.200}"
+    return {"sizes": json.dumps(envs.spaces), "text": " ".join(text.split())}
+
+
+def require_same_spaces(folder: Path, trained: dict[str, Any] | None, envs: Any) -> None:
+    if trained and envs:
+        given = describe_spaces(envs)
+        fault = f"{folder} was trained on {trained['text']}, but this env has {given['text']}."
+        require(trained["sizes"] == given["sizes"], fault, "env_id")
+
+
 def restore_agent(script: Script, folder: Path, args: Args | None) -> Any:
-    args = args or script.read_config(folder)[0]
+    saved, config = script.open_run(folder) if (folder / "config.json").exists() or not args else (args, {})
+    args = args or saved
+    trained = config.get("spaces")
+    if not trained and (saved.env_id, saved.env_kwargs) != (args.env_id, args.env_kwargs):
+        # Version 0.1.0 recorded no spaces. Its env may be one that can't be made here.
+        with contextlib.suppress(RunError), script.envs_class(saved, 1, "evaluation") as envs:
+            trained = describe_spaces(envs)
     with script.envs_class(args, 1, "evaluation") as envs:
+        require_same_spaces(folder, trained, envs)
         agent = script.agent_class(args, envs.spaces)
-    load_checkpoint(folder, agent=agent)
+    script.load_run(folder, config, agent=agent)
     return agent

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import json
 import math
-from typing import Annotated, Any, TypeVar, get_type_hints
+from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
+
+import numpy as np
 
 from .errors import explaining, require
 from .protocols import Args
@@ -27,6 +29,19 @@ def check_number(name: str, number: float, rules: set[Any]) -> None:
     require(number <= 1 or "fraction" not in rules, f"{fault} 1 or less.", name)
 
 
+def plain_value(name: str, value: Any, hint: Any) -> Any:
+    """NumPy's numbers and lists become what the command line gives, and so does a count such as 1e6."""
+    if isinstance(value, np.generic | np.ndarray) and hint is not np.ndarray:
+        value = value.tolist()
+    if isinstance(value, list | tuple) and get_origin(hint) is tuple:
+        member_hint = get_args(hint)[0] if ... in get_args(hint) else None
+        return tuple(plain_value(name, member, member_hint) for member in value)
+    if isinstance(value, float) and math.isfinite(value) and hint in (int, int | None):
+        require(value.is_integer(), f"{as_flag(name)} is {value}, but must be a whole number.", name)
+        return int(value)
+    return value
+
+
 def check_flags(args: Args, positive: str = "", fractions: str = "", signed: str = "") -> None:
     """Numbers must be finite and fit their types. Only those that are `Signed`, or negative by default, may be below 0.
 
@@ -38,15 +53,22 @@ def check_flags(args: Args, positive: str = "", fractions: str = "", signed: str
         "signed": signed.split(),
     }
     hints = get_type_hints(type(args), include_extras=True)
-    for name, value in vars(args).items():
+    bare_hints = get_type_hints(type(args))
+    for name, given in vars(args).items():
+        default = getattr(type(args), name, None)
+        value = plain_value(name, given, float if isinstance(default, float) else bare_hints.get(name))
+        object.__setattr__(args, name, value)  # Args is frozen.
         rules = {rule for rule, names in names_by_rule.items() if name in names}
         rules.update(note for note in getattr(hints.get(name), "__metadata__", ()) if isinstance(note, str))
-        default = getattr(type(args), name, None)
         if isinstance(default, int | float) and default < 0:
             rules.add("signed")
         for number in value if isinstance(value, tuple | list) else [value]:
             if isinstance(number, int | float):
                 check_number(name, number, rules)
+    backends = get_args(bare_hints.get("env_backend"))
+    if backends:
+        fault = f"--env-backend is {args.env_backend}, but this script has only {', '.join(backends)}."
+        require(args.env_backend in backends, fault, "env_backend")
     check_env_flags(args)
 
 

@@ -21,10 +21,14 @@ from .streams import derive_seeds
 Learner = dict[str, Any]
 
 
+def dispatch_directly() -> None:
+    """On a CPU, handing each small call to another thread costs more than the call. Set before the first array."""
+    jax.config.update("jax_cpu_enable_async_dispatch", False)
+
+
 def set_up_jax(args: Args) -> Array:
     """Returns the key for the first weights. All later noise comes from NumPy, as in the torch twin."""
-    # On a CPU, handing each small call to another thread costs more than the call.
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
+    dispatch_directly()
     return jax.random.key(derive_seeds(args.seed, "weights")[0])
 
 

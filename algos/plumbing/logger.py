@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
@@ -41,7 +41,10 @@ class Logger(contextlib.ExitStack):
             self.wandb = self.enter_context(wandb.init(*place, config=dict(vars(args)), resume="allow"))
             self.wandb.define_metric("*", step_metric="global_step")
         self.file = self.enter_context((folder / f"events.out.tfevents.{time.time_ns()}").open("wb"))
+        self.events = 0
         self.write(file_version="brain.Event:2")
+        # A TensorBoard that is running forgets what it has read from this step on. The metrics of `first_step` stand.
+        self.write(step=first_step + 1 if first_step else 0, session_log={"status": SessionLog.START})
         # An indented block is shown as it is, whatever Markdown a user's text holds.
         flags = json.dumps(vars(args), indent=4, default=os.fspath).strip("{}")
         self.write(step=first_step, summary=text_pb("hyperparameters", flags))
@@ -51,6 +54,7 @@ class Logger(contextlib.ExitStack):
 
     def write(self, **fields: Any) -> None:
         RecordWriter(self.file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        self.events += 1
 
     def log(self, scalars: dict[str, float], step: int) -> None:
         values = [{"tag": tag, "simple_value": value} for tag, value in scalars.items()]

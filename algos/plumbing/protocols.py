@@ -10,6 +10,7 @@ import numpy as np
 # `num_envs`, and replay reads `buffer_size` and `batch_size`. Each script's own `Args` is checked against those uses.
 Args = Any
 
+SCRIPT_NAME: str | None = None  # Without one, run folders are told apart by their flags alone.
 ACTION_KINDS: tuple[str, ...] = ("discrete", "bounded", "unbounded")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -49,3 +50,9 @@ class ReplayBuffer:
         self.generator.bit_generator.state = state["generator"]
         for field, filled in zip(self.fields, state["fields"]):
             field[: self.added] = filled
+
+
+def sample_in_groups(replay: Any, batch_count: int) -> Iterator[Transitions]:
+    """With many envs, hundreds of batches are due at once. A few at a time take little memory."""
+    for first in range(0, batch_count, 16):
+        yield replay.sample(min(16, batch_count - first))

@@ -1,161 +1,173 @@
-"""A run's folder, from its first step to its result."""
+"""A run, from its first step to its result: when it saves and evaluates, and how it stops and goes on."""
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import importlib.metadata
 import importlib.util
-import json
 import os
-import re
+import shlex
 import sys
 import time
-import uuid
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-import filelock
-import numpy as np
-
-from .checkpoints import load_checkpoint, replacing, save_checkpoint
-from .errors import RunError, explaining, require
-from .flags import as_flag
+from .checkpoints import save_checkpoint
+from .errors import RunError, notice, require
+from .evaluation import describe_spaces, require_same_spaces
 from .logger import Logger
 from .protocols import Agent, Args
+from .run_files import cut_curves, event_files, holds_run, write_json_file
+from .run_folder import RunFolder
 from .script import Script
+from .signals import STOP_REQUESTS, StopRequested, deferring_signals, raise_if_stopped
+from .streams import times_due
+from .unsaved import plain_numbers, warn_of_unsaved
 
-# What may change when a run goes on.
-FREE_FLAGS = {
-    *("total_timesteps", "run_dir", "checkpoint_frequency"),
-    *("cuda", "compile", "log_info", "log_frequency", "track"),
-    *("eval_e", "eval_episodes", "eval_frequency", "eval_max_steps", "capture_video"),
-}
-FREE_PREFIXES = ("torch_", "wandb_")
+CHECKPOINT_SECONDS = 10.0  # Checkpoints by the clock are at least this far apart,
+CHECKPOINT_SHARE = 0.02  # and take at most this share of the time.
 
 
-class OtherRunError(RunError):
-    """The folder is sound, but holds another run than the one asked for."""
-
-    def __init__(self, cause: str, advice: str = "", *flags: str) -> None:
-        super().__init__(f"{cause} {advice}".strip())
-        self.cause = cause
-        self.flags = flags
-
-
-def library_versions() -> dict[str, str]:
-    libraries = ("numpy", "gymnasium", "torch", "jax", "flax", "optax", "envpool", "mujoco")
-    versions = {name: importlib.metadata.version(name) for name in libraries if name in sys.modules}
-    return versions | {"python": sys.version.split()[0]}
-
-
-class ScriptRun(contextlib.ExitStack):
-    """A run's folder. Nothing is written before `start`, so a refused run leaves nothing behind."""
+class ScriptRun(RunFolder):
+    """A run as its loop sees it. Nothing is written before `start`, so a refused run leaves nothing behind."""
 
     def __init__(self, script: Script, args: Args) -> None:
-        super().__init__()
-        self.script = script
-        self.args = args
-        name = re.sub(r"[^\w.-]", "_", f"{args.env_id}__{args.exp_name}__{args.seed}__{time.time_ns() // 1000}")
-        self.folder = Path(args.run_dir or f"runs/{name}")
-        self.id = uuid.uuid4().hex
-        self.found = {path.name.split(".out.")[0] for path in self.folder.glob("*")}
-        if self.found & {"config.json", "events", "checkpoint.npz", "result.json"}:
-            saved, self.id = script.read_config(self.folder)
-            self.require_same_flags(saved)
-        self.finished = "result.json" in self.found and self.result()["global_step"] >= args.total_timesteps
-        self.progress: dict[str, Any] = {"global_step": 0, "returns": [], "event_sizes": {}}
-        if self.found & {"checkpoint.npz", "result.json"} and not self.finished:
-            self.progress = load_checkpoint(self.folder)
-        self.first_step: int = self.progress["global_step"]
+        super().__init__(script, args)
+        self.envs: Any = None
+        self.has_safe_points = False  # The loops of version 0.1.0 don't call `safe_point`.
+        self.evaluating = False
 
-    def require_same_flags(self, saved: Args) -> None:
-        for name, value in vars(saved).items():
-            free = name in FREE_FLAGS or name.startswith(FREE_PREFIXES)
-            if not free and not np.array_equal(value, getattr(self.args, name)):
-                cause = f"{self.folder} has {as_flag(name)} {value}."
-                raise OtherRunError(cause, "Keep that, or use a new --run-dir.", name)
+    def enter_context(self, context: Any) -> Any:
+        if isinstance(context, self.script.envs_class):
+            self.envs = self.envs or context
+        return super().enter_context(context)
 
     def start(self, agent: Agent, **parts: Any) -> Logger:
         """Restore the agent and any other parts that have `state` and `load`, and open the logs."""
         self.agent = agent
         self.parts = {"agent": agent, **parts}
         require(not self.args.track or importlib.util.find_spec("wandb"), "--track needs: pip install wandb")
+        if not self.lock.is_locked:
+            self.take_folder()
+            require(self.config or not holds_run(self.folder), f"Another run has just been started in {self.folder}.")
         if self.first_step:
-            load_checkpoint(self.folder, **self.parts)
-        with explaining(f"Can't write to {self.folder}, or another run is using it.", OSError):
-            self.folder.mkdir(parents=True, exist_ok=True)
-            self.enter_context(filelock.FileLock(self.folder / ".lock", blocking=False))
-        if "result.json" not in self.found:
-            self.cut_curves()
-        self.write_json(
-            "config.json",
-            args=vars(self.args),
-            env_options=self.script.env_options(self.args),
-            versions=library_versions(),
-            script_hash=hashlib.sha256(self.script.path.read_bytes()).hexdigest(),
-            id=self.id,
-        )
+            require_same_spaces(self.folder, self.config.get("spaces"), self.envs)
+            self.script.load_run(self.folder, self.config, **self.parts)
+        self.first_numbers = plain_numbers(agent)
+        self.enter_context(deferring_signals())
+        device = str(getattr(self.agent, "device", None) or sys.modules["jax"].devices()[0])
+        print(f"Training on {device} from step {self.first_step}, in {self.folder}", file=sys.stderr)
+        self.write_config(self.envs and describe_spaces(self.envs), device)
+        if self.result_step != self.first_step or not self.first_step:  # A result's evaluation stays on its curve.
+            (self.folder / "result.json").unlink(missing_ok=True)
+            cut_curves(self.folder, self.progress["event_sizes"])
         self.logger = Logger(self.args, self.folder, self.id, self.first_step, self.progress["returns"])
         self.enter_context(self.logger)
-        self.logger.after_metrics = self.note_progress
-        self.push(self.note_ending)
-        self.write_status("running", self.first_step)
-        if "result.json" in self.found:  # A larger budget. Saving keeps the last evaluation's point on its curve.
+        self.logger.after_metrics = self.after_metrics
+
+        self.saved_step = self.first_step
+        self.counted_step = self.first_step  # Where --checkpoint-frequency was last looked at.
+        self.evaluated_step = self.first_step
+        self.save_time = time.monotonic() + CHECKPOINT_SECONDS
+        self.marked_events = -1
+        self.mark(self.first_step)
+        self.write_status("running")
+        self.push(self.leave)
+        if (self.folder / "result.json").exists():  # The budget has grown.
             self.save(self.first_step)
             (self.folder / "result.json").unlink()
+        if self.progress.get("evaluation_due") and self.args.eval_frequency:  # It was stopped before that was done.
+            self.evaluate(self.first_step)
         return self.logger
 
-    def cut_curves(self) -> None:
-        """The steps after the checkpoint will be taken and logged again."""
-        for path in self.folder.glob("events.out.*"):
-            size = self.progress["event_sizes"].get(path.name)
-            if size:
-                os.truncate(path, size)
-            else:
-                path.unlink()
+    def write_status(self, state: str, error: str | None = None) -> None:
+        status = {"state": state, "global_step": self.marked_step, "error": error}
+        # This only informs, so a full disk, or a reader that blocks the rename, mustn't hide what matters.
+        with contextlib.suppress(OSError):
+            write_json_file(self.folder / "run-status.json", status, durable=False)
+        self.status_time = time.monotonic() + 1
 
-    def write_json(self, name: str, **content: Any) -> None:
-        with replacing(self.folder / name) as file:
-            file.write(json.dumps(content, indent=2, default=os.fspath).encode())
+    def mark(self, global_step: int) -> None:
+        """Note how far the logs have come, for a checkpoint of this step."""
+        self.marked_step = global_step
+        if self.marked_events != self.logger.events:
+            self.marked_events = self.logger.events
+            self.marked_size = self.logger.file.tell()
+            self.marked_returns = list(self.logger.returns)
 
-    def write_status(self, state: str, global_step: int, error: str | None = None) -> None:
-        self.write_json("run-status.json", state=state, global_step=global_step, error=error)
-        self.status_time = time.monotonic()
+    def safe_point(self, global_step: int) -> None:
+        """Call between iterations, where the state is whole. Saves and evaluates when due, and stops when asked to."""
+        self.has_safe_points = True
+        counted_out = times_due(self.args.checkpoint_frequency, self.counted_step, global_step)
+        self.counted_step = global_step
+        self.pause(global_step, save=bool(counted_out))
+        if times_due(self.args.eval_frequency, self.evaluated_step, global_step):
+            self.evaluate(global_step)
 
-    def note_progress(self, global_step: int) -> None:
-        self.global_step = global_step
-        if time.monotonic() > self.status_time + 1:
-            self.write_status("running", global_step)
+    def after_metrics(self, global_step: int) -> None:
+        if not self.has_safe_points:
+            self.pause(global_step, save=False)
 
-    def note_ending(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        step = getattr(self, "global_step", self.first_step)
-        if isinstance(error, Exception):
-            self.write_status("failed", step, f"{kind.__name__}: {error}")
-        else:
-            self.write_status("stopped" if error else "finished", step)
+    def pause(self, global_step: int, save: bool) -> None:
+        self.mark(global_step)
+        now = time.monotonic()
+        if save or STOP_REQUESTS or (self.args.checkpoint_frequency is None and now > self.save_time):
+            self.save(global_step)
+        if now > self.status_time:
+            self.write_status("running")
+        raise_if_stopped()
 
     def save(self, global_step: int) -> None:
+        self.mark(global_step)
+        self.save_marked()
+
+    def save_marked(self) -> None:
         self.logger.file.flush()
-        if self.args.save_model:
-            sizes = {path.name: path.stat().st_size for path in self.folder.glob("events.out.*")}
-            progress = {"global_step": global_step, "returns": list(self.logger.returns), "event_sizes": sizes}
-            states = {name: part.state() for name, part in self.parts.items()}
-            save_checkpoint(self.folder, states | {"progress": progress})
+        if not self.args.save_model:
+            return
+        started = time.monotonic()
+        os.fsync(self.logger.file.fileno())
+        sizes = {path.name: path.stat().st_size for path in event_files(self.folder)}
+        progress = {
+            "global_step": self.marked_step,
+            "returns": self.marked_returns,
+            "event_sizes": sizes | {Path(self.logger.file.name).name: self.marked_size},
+            "evaluation_due": bool(times_due(self.args.eval_frequency, self.evaluated_step, self.marked_step)),
+        }
+        states = {name: part.state() for name, part in self.parts.items()}
+        warn_of_unsaved(self.agent, states["agent"], self.first_numbers)
+        save_checkpoint(self.folder, states | {"progress": progress})
+        self.saved_step = self.marked_step
+        ended = time.monotonic()
+        self.save_time = ended + max(CHECKPOINT_SECONDS, (ended - started) / CHECKPOINT_SHARE)
 
     def evaluate(self, global_step: int, last: bool = False) -> list[float]:
         if not self.args.eval_episodes or (global_step >= self.args.total_timesteps and not last):
+            self.evaluated_step = global_step
             return []
         started = time.perf_counter()
         videos = self.folder / "videos" if last and self.args.capture_video else None
-        returns = self.script.evaluate(self.args, self.agent, videos)
+        self.mark(global_step)
+        self.evaluating = True
+        try:
+            returns = self.script.evaluate(self.args, self.agent, videos)
+        except Exception as error:
+            if not last:
+                error.add_note("--eval-frequency opens a second env. If only one may be open, resume with it at 0.")
+            raise
+        self.evaluating = False
         self.logger.log({"eval/episodic_return": fmean(returns)}, global_step)
         self.logger.clock_time += time.perf_counter() - started  # charts/SPS is the speed of training alone.
+        self.evaluated_step = global_step
+        self.mark(global_step)
         return returns
 
     def finish(self, global_step: int) -> dict[str, Any]:
+        self.evaluated_step = global_step  # The last evaluation stands for any other that is due.
         self.save(global_step)
+        if self.envs:  # Some simulators allow only one instance.
+            self.envs.close()
         eval_returns = self.evaluate(global_step, last=True)
         self.logger.close()
         self.write_json(
@@ -168,7 +180,25 @@ class ScriptRun(contextlib.ExitStack):
         )
         return self.result()
 
-    def result(self) -> dict[str, Any]:
-        path = self.folder / "result.json"
-        with explaining(f"{path} is damaged. Delete it to have it written again.", ValueError):
-            return json.loads(path.read_bytes()) | {"run_dir": str(self.folder)}
+    def leave(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        """After a fault in an env, the agent is still as it was at the last safe point. Any other may have hurt it."""
+        if error is None:
+            self.write_status("finished")
+            return
+        whole = self.evaluating or (self.has_safe_points and getattr(self.envs, "failed", False))
+        if whole and self.marked_step > self.saved_step and not isinstance(error, KeyboardInterrupt):
+            try:
+                self.save_marked()
+            except (RunError, OSError) as later:
+                notice(f"No new checkpoint could be saved: {later}")
+        self.logger.bar.close()
+        stopped = bool(STOP_REQUESTS) and (whole or not isinstance(error, Exception))
+        stopped |= isinstance(error, KeyboardInterrupt)
+        self.write_status("stopped" if stopped else "failed", None if stopped else f"{kind.__name__}: {error}")
+        command = shlex.join([sys.executable, str(self.script.path), "--resume", str(self.folder)])
+        if self.saved_step and (stopped or not isinstance(error, RunError | OSError)):
+            print(f"Saved at step {self.saved_step}. To go on:\n{command}", file=sys.stderr)
+        elif stopped:
+            print(f"Stopped with no checkpoint. To start again:\n{command}", file=sys.stderr)
+        if stopped and isinstance(error, Exception):  # The signal has ended the env's processes too.
+            raise StopRequested

@@ -1,17 +1,21 @@
-"""How the plumbing gets at the parts of a script."""
+"""How the plumbing gets at the parts of a script, and tells its runs from those of other scripts."""
 
 from __future__ import annotations
 
+import dataclasses
+import hashlib
 import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, get_args, get_type_hints
 
-from .errors import explaining
+from .checkpoints import load_checkpoint
+from .errors import OtherRunError, RunError, explaining
 from .protocols import Args
 
 
 class Script(NamedTuple):
+    name: str | None  # Its SCRIPT_NAME, which a copy keeps. Scripts from version 0.1.0 have none.
     path: Path
     args_class: type
     agent_class: type
@@ -20,13 +24,49 @@ class Script(NamedTuple):
     train: Callable[..., dict[str, Any]]
     evaluate: Callable[..., list[float]]
 
-    def read_config(self, folder: Path) -> tuple[Args, str]:
-        """A run's flags and its id. A flag that is newer than the run takes its default."""
+    def hash(self) -> str:
+        return hashlib.sha256(self.path.read_bytes()).hexdigest()
+
+    def open_run(self, folder: Path) -> tuple[Args, dict[str, Any]]:
+        """A run's flags, and all of its config.json. A flag that is newer than the run takes its default."""
         hints = get_type_hints(self.args_class)
-        with explaining(f"{folder} holds no run of this script. Check the path and the script.", Exception):
+        fault = f"{folder} holds no run of this script. Check the path and the script."
+        with explaining(fault, OSError, ValueError, LookupError, TypeError, AttributeError):
             config = json.loads((folder / "config.json").read_bytes())
+            config["id"] = str(config["id"])
+            self.require_own(folder, config)
             flags = {name: from_json(value, hints.get(name)) for name, value in config["args"].items()}
-            return self.args_class(**flags), config["id"]
+            return self.args_class(**flags), config
+
+    def load_run(self, folder: Path, config: dict[str, Any], **parts: Any) -> None:
+        try:
+            load_checkpoint(folder, **parts)
+        except RunError as error:
+            if config:
+                error.add_note(f"The run was started by {started_by(config)}.")
+            raise
+
+    def require_own(self, folder: Path, config: dict[str, Any]) -> None:
+        flags = config["args"]
+        their_name = config.get("script", {}).get("name")
+        ours = [field.name for field in dataclasses.fields(self.args_class)]
+        if their_name and self.name:
+            other = their_name != self.name
+        else:  # Version 0.1.0 recorded no script. But a run is named after it by default, and has all its flags.
+            renamed = flags["exp_name"] not in (self.name, self.path.stem)
+            first_flags = set(ours[: ours.index("seed")]) | ({"cuda"} & set(ours))
+            other = renamed and not first_flags <= set(flags) and not (folder / "checkpoint.npz").exists()
+        unknown = [name for name in flags if name not in ours]
+        if other or unknown:
+            detail = "" if other else f", which had the flag {unknown[0]}"
+            cause = f"{folder} was started by {started_by(config)}{detail}, not by this {self.path.name}."
+            raise OtherRunError(cause, "Use that script, or a new --run-dir.")
+
+
+def started_by(config: dict[str, Any]) -> str:
+    script = config.get("script", {"name": None, "file": f"{config['args']['exp_name']}.py"})
+    is_copy = script["name"] not in (None, Path(script["file"]).stem)
+    return script["file"] + (f" (a copy of {script['name']}.py)" if is_copy else "")
 
 
 def from_json(value: Any, hint: Any) -> Any:

@@ -41,25 +41,34 @@ def to_device(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor
 
 def make_adam(network: nn.Module, learning_rate: float, epsilon: float = 1e-8) -> torch.optim.Adam:
     weights = list(network.parameters())
-    optimizer = torch.optim.Adam(weights, eps=epsilon, fused=True, capturable=weights[0].is_cuda)
-    # As a tensor, the rate can follow a schedule without a compiled step being compiled again.
-    optimizer.param_groups[0]["lr"] = torch.tensor(float(learning_rate), device=weights[0].device)
+    optimizer = torch.optim.Adam(weights, learning_rate, eps=epsilon, fused=True, capturable=weights[0].is_cuda)
+    set_learning_rate(optimizer, learning_rate)
     return optimizer
 
 
 def set_learning_rate(optimizer: torch.optim.Optimizer, learning_rate: float) -> None:
-    optimizer.param_groups[0]["lr"].fill_(learning_rate)
+    """A parameter group that was added with a rate of its own keeps its proportion to the others."""
+    for group in optimizer.param_groups:
+        if "proportion" not in group:
+            group["proportion"] = float(group["lr"]) / optimizer.defaults["lr"] if optimizer.defaults["lr"] else 1.0
+            # As a tensor, the rate can follow a schedule without a compiled step being compiled again.
+            group["lr"] = torch.zeros((), device=group["params"][0].device)
+        group["lr"].fill_(learning_rate * group["proportion"])
+
+
+def optimized_weights(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 def clear_gradients(optimizer: torch.optim.Optimizer) -> None:
     """As optimizer.zero_grad, whose profiling hooks take a twentieth of a small network's update."""
-    for weight in optimizer.param_groups[0]["params"]:
+    for weight in optimized_weights(optimizer):
         weight.grad = None
 
 
 def clip_gradients(optimizer: torch.optim.Optimizer, max_norm: float) -> None:
     """As nn.utils.clip_grad_norm_, in a third of the time for a small network."""
-    gradients = [weight.grad for weight in optimizer.param_groups[0]["params"] if weight.grad is not None]
+    gradients = [weight.grad for weight in optimized_weights(optimizer) if weight.grad is not None]
     norm = torch.linalg.vector_norm(torch.cat([gradient.flatten() for gradient in gradients]))
     factor = max_norm / norm.clip(min=max_norm)
     for gradient in gradients:

@@ -17,6 +17,7 @@ from .compiled_rollouts import PoolState, Report, tally_rollout
 from .envs import describe_actions
 from .episodes import Tally
 from .errors import all_finite, explaining, require
+from .jax_support import dispatch_directly
 from .protocols import Args
 from .spaces import Spaces, Transitions
 from .streams import derive_seeds
@@ -36,6 +37,7 @@ class Envs(contextlib.ExitStack):
 
     def __init__(self, args: Args, count: int, stream: str, max_steps: float = math.inf) -> None:
         super().__init__()
+        dispatch_directly()
         self.args = args
         self.max_steps = max_steps
         self.vector = make_pool(args.env_id, derive_seeds(args.seed, stream, count), env_options(args))

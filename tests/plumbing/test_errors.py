@@ -109,7 +109,7 @@ def test_a_damaged_checkpoint(script, damage, finished_run):
     if damage in ("empty", "cut", "flipped"):
         path.write_bytes({"empty": b"", "cut": data[:-200], "flipped": data[:600] + bytes(400) + data[1000:]}[damage])
     elif damage in ("pickled", "newer"):
-        np.savez(path, **entries | ({"format": 2} if damage == "newer" else {"array_1": np.array([{}])}))
+        np.savez(path, **entries | ({"format": 3} if damage == "newer" else {"array_1": np.array([{}])}))
     else:
         other = finished_run(script.twin) if damage == "twin's" else finished_run(script, hidden_sizes=(33,))
         shutil.copy(Path(other, "checkpoint.npz"), path)
@@ -123,7 +123,7 @@ def stopped(script, fault, **flags):
     )
     with pytest.raises(SystemExit) as stop:
         script.main(words)
-    assert script.load_checkpoint(Path("run"))["global_step"] == 64
+    assert script.load_checkpoint(Path("run"))["global_step"] == (76 if script.replay else 64)  # The last safe point.
     assert np.isfinite(script.load_agent("run").act(np.float32([[0]]))).all()
     assert not Path("run/result.json").exists()
     return stop.value.code

@@ -134,7 +134,7 @@ def test_a_flag_that_is_newer_than_the_run_takes_its_default():
     PPO.run(run_dir="run")
     config = json.loads(Path("run/config.json").read_text())
     del config["args"]["vf_coef"]
-    Path("run/config.json").write_text(json.dumps(config).replace(",", ",\r\n"), "utf-8-sig")
+    Path("run/config.json").write_text(json.dumps(config, indent=1).replace("\n", "\r\n"), "utf-8-sig")
     assert PPO.run(run_dir="run", total_timesteps=160)["updates"] == 20
 
 

@@ -51,9 +51,10 @@ def test_a_stale_script_is_named_and_then_written_again_whatever_it_is_called():
 
 def test_the_lower_half_holds_what_the_upper_half_uses_and_nothing_that_it_defines():
     upper = halves(PPO).upper
-    assert not {"ReplayBuffer", "require_memory", "unpack"} & select(upper, {"torch"}).keys()
+    assert not {"ReplayBuffer", "minimize", "unpack"} & select(upper, {"torch"}).keys()
     assert "ReplayBuffer" not in select(upper + "def f(ReplayBuffer): return ReplayBuffer", {"torch"})
-    assert {"ReplayBuffer", "require_memory"} <= select(upper + "def f(): return ReplayBuffer", {"torch"}).keys()
+    assert "ReplayBuffer" in select(upper + "def f(): return ReplayBuffer", {"torch"})
+    assert "unpack" in select(upper.replace("to_device", "print") + "def f(): return to_device", {"jax"})
     assert "Tally" in select(upper, {"torch"})
     assert "Tally" not in select(upper + "class Tally: ...", {"torch"})
 

@@ -19,7 +19,8 @@ from plainrl.__main__ import main
 from plainrl.benchmark.suite import SUITES
 
 # Defaults that were changed on purpose, as {(script, flag): new default}. Give each its reason in a comment.
-CHANGED_DEFAULTS = {}
+# Checkpoints go by the clock. A count of steps left most runs at their defaults with none until their end.
+CHANGED_DEFAULTS = {(name, "checkpoint_frequency"): None for name in RELEASED["scripts"]}
 
 released_scripts = named(*RELEASED["scripts"])
 
