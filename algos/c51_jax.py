@@ -73,7 +73,13 @@ class Args:
     track: bool = False  # Log to Weights & Biases too
     wandb_project_name: str = "plainrl"  # The W&B project
     wandb_entity: str | None = None  # The W&B user or team
+    eval_env_kwargs: str = "{}"  # JSON laid over --env-kwargs in evaluation, as for levels that training never saw
+    env_wrappers: tuple[str, ...] = ()  # Innermost first, each as module:Name or 'module:Name={"key": 1}'
+    obs_keys: tuple[str, ...] = ()  # The parts of a Dict observation that the agent sees (default: all)
     # ---- End of the run flags ----
+
+    encoder: Literal["mlp", "cnn", "impala"] = "mlp"  # What images go through. mlp flattens them
+    action_mask: bool = False  # Take only the actions that the env says are legal
 
     def __post_init__(self) -> None:
         check_flags(self)
@@ -104,11 +110,17 @@ def project_distribution(probabilities: Array, returns: Array, v_min: float, v_m
 
 
 def categorical_target(
-    rewards: Array, terminated: Array, next_logits: Array, gamma: float, v_min: float, v_max: float
+    rewards: Array,
+    terminated: Array,
+    next_logits: Array,
+    gamma: float,
+    v_min: float,
+    v_max: float,
+    next_mask: Array | None = None,
 ) -> Array:
     """The greedy next action's distribution, moved to r + gamma z. (batch, actions, atoms) -> (batch, atoms)."""
     atoms = jnp.linspace(v_min, v_max, next_logits.shape[-1])
-    greedy = expected_values(next_logits, v_min, v_max).argmax(-1)
+    greedy = masked(expected_values(next_logits, v_min, v_max), next_mask).argmax(-1)
     returns = rewards[:, None] + gamma * ~terminated[:, None] * atoms
     return project_distribution(nn.softmax(chosen_logits(next_logits, greedy)), returns, v_min, v_max)
 
@@ -126,6 +138,11 @@ def chosen_logits(logits: Array, actions: Array) -> Array:
 def cross_entropy(targets: Array, logits: Array) -> Array:
     """-sum(m log softmax(logits)). Both are (batch, atoms) -> (batch,)."""
     return -(targets * nn.log_softmax(logits)).sum(-1)
+
+
+def masked(values: Array, mask: Array | None) -> Array:
+    """Logits or values (..., actions), with the illegal actions' too low to be chosen. -inf would bring NaN."""
+    return values if mask is None else jnp.where(mask, values, -1e30)
 
 
 # ---- Networks ----
@@ -151,14 +168,20 @@ class DistributionNetwork(nn.Module):
     spaces: Spaces
 
     def setup(self) -> None:
+        self.encoder = Encoder(self.spaces)
         self.layers = ReluNetwork([*self.args.hidden_sizes, self.spaces.action_size * self.args.n_atoms])
 
+    def logits_and_mask(self, observations: Array) -> tuple[Array, Array | None]:
+        """(batch, actions, atoms), and which actions are legal."""
+        features, mask = self.encoder(observations)
+        return self.layers(features).reshape(len(observations), -1, self.args.n_atoms), mask
+
     def logits(self, observations: Array) -> Array:
-        """(batch, actions, atoms)."""
-        return self.layers(observations).reshape(len(observations), -1, self.args.n_atoms)
+        return self.logits_and_mask(observations)[0]
 
     def __call__(self, observations: Array) -> Array:
-        return expected_values(self.logits(observations), self.args.v_min, self.args.v_max)
+        logits, mask = self.logits_and_mask(observations)
+        return masked(expected_values(logits, self.args.v_min, self.args.v_max), mask)
 
 
 # ---- Agent ----
@@ -171,7 +194,7 @@ class Agent:
         self.updates = 0
         self.generator = np.random.default_rng(derive_seeds(args.seed, "agent"))
         self.network = DistributionNetwork(args, spaces)
-        weights = jax.jit(self.network.init)(set_up_jax(args), np.zeros((1, spaces.observation_size), np.float32))
+        weights = jax.jit(self.network.init)(set_up_jax(args), np.zeros((1, spaces.observation_size), spaces.dtype))
         self.learner: Learner = {"network": weights, "optimizer": jax.jit(self.optimizer(0).init)(weights)}
         self.learner["target"] = jax.tree.map(jnp.copy, weights)
         self.action_values = jax.jit(self.network.apply)
@@ -184,6 +207,9 @@ class Agent:
         observations = self.spaces.checked(observations, batched=True)
         exploring = self.generator.random(len(observations)) < epsilon
         actions = self.generator.integers(self.spaces.action_size, size=len(observations))
+        if self.spaces.masked:  # A random action is one of the legal ones.
+            mask = self.spaces.mask(observations)
+            actions = np.where(mask, self.generator.random(mask.shape), -1).argmax(-1)
         if all(exploring):
             return actions
         greedy = np.asarray(self.action_values(self.learner["network"], observations)).argmax(-1)
@@ -191,8 +217,8 @@ class Agent:
 
     def loss(self, weights: Any, target: Any, batch: Transitions) -> tuple[Array, dict[str, Array]]:
         support = self.args.v_min, self.args.v_max
-        next_logits = self.network.bind(target).logits(batch.next_observations)
-        targets = categorical_target(batch.rewards, batch.terminated, next_logits, self.args.gamma, *support)
+        next_logits, mask = self.network.bind(target).logits_and_mask(batch.next_observations)
+        targets = categorical_target(batch.rewards, batch.terminated, next_logits, self.args.gamma, *support, mask)
         logits = chosen_logits(self.network.bind(weights).logits(batch.observations), batch.actions)
         loss = cross_entropy(targets, logits).mean()
         return loss, {"losses/loss": loss, "losses/q_values": expected_values(logits, *support).mean()}
@@ -204,7 +230,8 @@ class Agent:
 
     @functools.partial(jax.jit, static_argnames="self", donate_argnames="learner")
     def steps(self, learner: Learner, batches: Transitions, learning_rate: float) -> tuple[Learner, dict[str, Array]]:
-        learner, history = jax.lax.scan(functools.partial(self.descend, learning_rate), learner, batches)
+        descend = functools.partial(self.descend, learning_rate)
+        learner, history = scan_updates(descend, learner, batches, self.spaces.images)
         return learner, {tag: values[-1] for tag, values in history.items()}
 
     def update(self, batches: Transitions, learning_rate: float) -> dict[str, Array]:
@@ -239,7 +266,7 @@ def train(args: Args) -> dict[str, Any]:
         global_step = run.first_step
         envs = run.enter_context(Envs(args, args.num_envs, f"training from {global_step}"))
         agent = Agent(args, envs.spaces)
-        replay = ReplayBuffer(args, envs.spaces)
+        replay = make_replay(args, envs.spaces)
         logger = run.start(agent, replay=replay)
         metrics: dict[str, Any] = {}
         exploration_steps = args.exploration_fraction * args.total_timesteps
@@ -270,7 +297,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for jax: written by plainrl 0.2.0, checksum 791641d3a3 ----
+# ---- Plumbing for jax: written by plainrl 0.2.0, checksum 651c410898 ----
 
 import collections
 import contextlib
@@ -282,10 +309,12 @@ import importlib
 import importlib.metadata
 import importlib.util
 import inspect
+import itertools
 import json
 import math
 import operator
 import os
+import pkgutil
 import random
 import re
 import shlex
@@ -411,21 +440,23 @@ def check_flags(args: Args, positive: str = "", fractions: str = "", signed: str
         for number in value if isinstance(value, tuple | list) else [value]:
             if isinstance(number, int | float):
                 check_number(name, number, rules)
-    backends = get_args(bare_hints.get("env_backend"))
-    if backends:
-        fault = f"--env-backend is {args.env_backend}, but this script has only {', '.join(backends)}."
-        require(args.env_backend in backends, fault, "env_backend")
+    for name in {"env_backend", "encoder"} & bare_hints.keys():
+        if get_origin(bare_hints[name]) is Literal:
+            options = get_args(bare_hints[name])
+            fault = f"{as_flag(name)} is {getattr(args, name)}, but this script has only {', '.join(options)}."
+            require(getattr(args, name) in options, fault, name)
     check_env_flags(args)
 
 
 def check_env_flags(args: Args) -> None:
     fault = f"--env-id is {args.env_id}, but must look like Env-v0 or module:Env-v0."
     require(args.env_id.count(":") < 2, fault, "env_id")
-    fault = """--env-kwargs must be a JSON object, like '{"key": 1}'."""
-    with explaining(fault, ValueError, AttributeError, flags=("env_kwargs",)):
-        limit = json.loads(args.env_kwargs).get("max_episode_steps", 1)
-    fault = f"max_episode_steps is {limit!r}, but must be a whole number above 0."
-    require(type(limit) is int and limit > 0, fault, "env_kwargs")
+    for name in ("env_kwargs", "eval_env_kwargs"):
+        fault = as_flag(name) + """ must be a JSON object, like '{"key": 1}'."""
+        with explaining(fault, ValueError, AttributeError, flags=(name,)):
+            limit = json.loads(getattr(args, name, "{}")).get("max_episode_steps", 1)
+        fault = f"max_episode_steps is {limit!r}, but must be a whole number above 0."
+        require(type(limit) is int and limit > 0, fault, name)
     fault = "--capture-video films an evaluation: raise --eval-episodes."
     require(args.eval_episodes or not args.capture_video, fault, "capture_video", "eval_episodes")
 
@@ -507,6 +538,13 @@ def to_device(values: Sequence[Any]) -> list[Array]:
     return unpack(jax.device_put(packed), layout)
 
 
+def scan_updates(step: Callable[..., Any], carry: Any, inputs: Any, images: Any = True) -> Any:
+    """`lax.scan`, unrolled for images on a CPU. There, a convolution's gradient takes ten times as long in a loop."""
+    # 0 unrolls it all. `True` would leave a loop around a single step.
+    unroll = 0 if images and jax.devices()[0].platform == "cpu" else 1
+    return jax.lax.scan(step, carry, inputs, unroll=unroll)
+
+
 def export_learner(agent: Any) -> dict[str, Any]:
     return flax.serialization.to_state_dict(jax.device_get(agent.learner))
 
@@ -517,14 +555,62 @@ def import_learner(agent: Any, saved: dict[str, Any]) -> None:
     agent.learner = jax.tree.map(lambda new, old: jax.device_put(new.reshape(old.shape)), arrays, agent.learner)
 
 
+class ImagePart(NamedTuple):
+    shape: tuple[int, int, int]  # (channels, height, width). Stacked frames count as channels.
+    brightest: int  # The value that the encoder scales to 1.
+    frames: int  # How many steps it seems to span.
+
+
 class Spaces(NamedTuple):
-    observation_size: int
-    action_size: int  # Choices of a discrete action, or dimensions of a continuous one.
-    action_kind: str  # discrete, bounded or unbounded
+    """An observation is one flat row of float32: its vector, and then with --action-mask, a 0 or 1 for each action.
+
+    With images the row is uint8: the bytes of those floats, then each image, then padding to a multiple of 4.
+    """
+
+    observation_size: int  # The length of a row.
+    action_size: int  # Choices of a discrete action, over all its parts, or dimensions of a continuous one.
+    action_kind: str  # discrete, multi_discrete, bounded or unbounded
+    choices: tuple[int, ...] = ()  # Of each part of a multi_discrete action. Each is padded to the longest.
+    masked: bool = False
+    images: tuple[ImagePart, ...] = ()
+    encoder: str = "mlp"
+
+    @property
+    def dtype(self) -> type:
+        return np.uint8 if self.images else np.float32
+
+    @property
+    def vector_size(self) -> int:
+        pixels = sum(math.prod(image.shape) for image in self.images)
+        floats = (self.observation_size - pixels) // 4 if self.images else self.observation_size
+        return floats - self.masked * self.action_size
+
+    def floats(self, observations: np.ndarray) -> np.ndarray:
+        """A view of the vector and the mask."""
+        if not self.images:
+            return observations
+        return observations[..., : 4 * (self.vector_size + self.masked * self.action_size)].view(np.float32)
+
+    def vector(self, observations: np.ndarray) -> np.ndarray:
+        return self.floats(observations)[..., : self.vector_size] if self.images or self.masked else observations
+
+    def with_vector(self, observations: np.ndarray, vector: np.ndarray) -> np.ndarray:
+        if not (self.images or self.masked):
+            return vector
+        observations = observations.copy()
+        self.vector(observations)[:] = vector
+        return observations
+
+    def mask(self, observations: np.ndarray) -> np.ndarray:
+        return self.floats(observations)[..., self.vector_size :] > 0
+
+    def real_choices(self) -> np.ndarray:
+        """Which outputs of a multi_discrete policy aren't padding. (action_size,)."""
+        return np.ravel(np.arange(max(self.choices)) < np.array(self.choices)[:, None])
 
     def checked(self, observations: Any, batched: bool = False) -> np.ndarray:
-        """Observations as the networks take them: float32 (envs, observation_size)."""
-        array = np.asarray(observations, np.float32)
+        """Observations as the networks take them: (envs, observation_size)."""
+        array: np.ndarray = np.asarray(observations, self.dtype)
         if array.shape[-1:] != (self.observation_size,) or (batched and array.ndim != 2):
             raise refusal(f"The agent takes observations of shape (envs, {self.observation_size}), not {array.shape}.")
         return array
@@ -542,6 +628,136 @@ class Transitions(NamedTuple):
     next_observations: Any  # At an episode's end, its final observation and never the next one's first.
     terminated: Any
     truncated: Any
+
+
+IMPALA_CHANNELS = (16, 32, 32)
+
+
+def convolution_sizes(shape: tuple[int, ...]) -> list[tuple[int, int, int]]:
+    """(channels, kernel, stride) for each layer of --encoder cnn, on an image of (channels, height, width)."""
+    side = min(shape[1:])
+    if side >= 36:  # Mnih et al. 2015
+        return [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
+    if side >= 16:
+        return [(16, 4, 2), (32, 3, 2)]
+    return [(16, 3, 1)]  # Young and Tian 2019, for MinAtar
+
+
+def image_width(encoder: str, shape: tuple[int, ...]) -> int:
+    """The units of the dense layer after the convolutions."""
+    if encoder == "impala":
+        return 256
+    return 512 if min(shape[1:]) >= 36 else 128
+
+
+class ImageNetwork(nn.Module):
+    """Convolutions and one dense layer. Pixels within [0, 1], (batch, channels, height, width) -> (batch, width)."""
+
+    encoder: str
+
+    @nn.compact
+    def __call__(self, pixels: Array) -> Array:
+        features = pixels.transpose(0, 2, 3, 1)
+        if self.encoder == "impala":  # Espeholt et al. 2018
+            initializer = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
+            for outputs in IMPALA_CHANNELS:
+                convolution = functools.partial(nn.Conv, outputs, (3, 3), kernel_init=initializer)
+                # "SAME" would pad an even side at one end only.
+                features = nn.max_pool(convolution()(features), (3, 3), (2, 2), ((1, 1), (1, 1)))
+                for _ in range(2):
+                    hidden = convolution()(nn.relu(features))
+                    features = features + convolution()(nn.relu(hidden))
+            features = nn.relu(features)
+        else:
+            initializer = nn.initializers.orthogonal(math.sqrt(2))
+            for outputs, kernel, stride in convolution_sizes(pixels.shape[1:]):
+                layer = nn.Conv(outputs, (kernel, kernel), stride, "VALID", kernel_init=initializer)
+                features = nn.relu(layer(features))
+        dense = nn.Dense(image_width(self.encoder, pixels.shape[1:]), kernel_init=initializer)
+        return nn.relu(dense(features.reshape(len(pixels), -1)))
+
+
+class Encoder(nn.Module):
+    """Observations (..., observation_size) -> features (..., size), and which actions are legal, or None if all are.
+
+    The features are the vector, and then what each image's network makes of it. With no images it has no weights.
+    """
+
+    spaces: Spaces | None
+
+    @nn.compact
+    def __call__(self, observations: Array) -> tuple[Array, Array | None]:
+        spaces = self.spaces
+        if spaces is None:
+            return observations, None
+        real_choices = jnp.asarray(spaces.real_choices()) if spaces.choices else None
+        if not (spaces.images or spaces.masked):
+            return observations, real_choices
+        floats = observations
+        features = []
+        if spaces.images:
+            leading = observations.shape[:-1]
+            count = spaces.vector_size + spaces.masked * spaces.action_size
+            floats = jax.lax.bitcast_convert_type(observations[..., : 4 * count].reshape(*leading, count, 4), "float32")
+            pixels = observations[..., 4 * count :]
+            for image in spaces.images:
+                images = pixels[..., : math.prod(image.shape)].reshape(-1, *image.shape)
+                features.append(ImageNetwork(spaces.encoder)(images / image.brightest).reshape(*leading, -1))
+                pixels = pixels[..., math.prod(image.shape) :]
+        mask = floats[..., spaces.vector_size :] > 0 if spaces.masked else real_choices
+        return jnp.concatenate([floats[..., : spaces.vector_size], *features], -1), mask
+
+
+def real_bounds(space: Any) -> np.ndarray:
+    """Which dimensions have both bounds. Envs also write "none" as their dtype's largest number, or as 1e20."""
+    endless = min(1e18, float(np.finfo(space.dtype).max))
+    return (space.low > -endless) & (space.high < endless)
+
+
+class ActionMap:
+    """Agents count choices from 0, and act within [-1, 1] wherever the env has bounds."""
+
+    def __init__(self, space: Any) -> None:
+        self.space = space
+        self.kind = "other"
+        self.size = 0
+        self.choices: tuple[int, ...] = ()
+        if isinstance(space, gym.spaces.Discrete):
+            self.kind = "discrete"
+            self.size = int(space.n)
+            self.start = space.start
+        elif isinstance(space, gym.spaces.Box) and space.dtype.kind == "f":
+            bounded = real_bounds(space)  # Any other dimension is passed on as it is.
+            self.kind = "bounded" if bounded.all() else "unbounded"
+            self.size = space.low.size
+            low = np.where(bounded, space.low, -1)
+            high = np.where(bounded, space.high, 1)
+            self.center = high / 2 + low / 2
+            self.scale = high / 2 - low / 2
+        elif isinstance(space, gym.spaces.Box):  # As Python's own integers, the differences can't overflow.
+            self.set_choices(space.high.astype(object) - space.low.astype(object) + 1, space.low)
+        elif isinstance(space, gym.spaces.MultiDiscrete):
+            self.set_choices(space.nvec, space.start)
+        elif isinstance(space, gym.spaces.MultiBinary):
+            self.set_choices(np.full(space.shape, 2), 0)
+        if "discrete" in self.kind:
+            require_few_choices(self.size, "The env's action")
+
+    def set_choices(self, counts: Any, start: Any) -> None:
+        self.kind = "multi_discrete"
+        self.choices = tuple(map(int, np.ravel(counts)))
+        self.size = len(self.choices) * max(self.choices)
+        self.start = start
+
+    def __call__(self, actions: np.ndarray) -> np.ndarray:
+        space = self.space
+        if self.kind == "discrete":
+            return (actions + self.start).astype(space.dtype)
+        actions = actions.reshape(len(actions), *space.shape)
+        if self.kind == "multi_discrete":
+            return (actions + self.start).astype(space.dtype)
+        require(all_finite(actions), "An action is not finite. Try a lower learning rate.")
+        return (self.center + self.scale * actions).clip(space.low, space.high).astype(space.dtype)
 
 
 class ObservationPart(NamedTuple):
@@ -567,6 +783,60 @@ def observation_parts(space: gym.Space, path: tuple[Any, ...] = ()) -> Iterator[
         yield ObservationPart(path, space)
 
 
+def dict_keys(space: gym.Space) -> list[str]:
+    return list(space) if isinstance(space, gym.spaces.Dict) else []
+
+
+def chosen_keys(space: gym.Space, keys: Sequence[str]) -> list[str]:
+    """--obs-keys in the space's own order, or all of its keys."""
+    for key in keys:
+        offered = " ".join(dict_keys(space)) or "no keys, because it is no Dict"
+        require(key in dict_keys(space), f"--obs-keys has {key}, but the observation has {offered}.", "obs_keys")
+    return [key for key in dict_keys(space) if key in keys or not keys]
+
+
+def is_flattenable(space: gym.Space) -> bool:
+    """Text could be flattened, but into the numbers of its letters, which no network here can read."""
+    try:
+        return space.is_np_flattenable and not isinstance(space, gym.spaces.Text)
+    except NotImplementedError:
+        return False
+
+
+def require_usable(parts: list[ObservationPart], space: gym.Space) -> None:
+    for part in parts:
+        if not is_flattenable(part.space):
+            unusable = {other.path[:1] for other in parts if not is_flattenable(other.space)}
+            rest = dict.fromkeys(str(other.path[0]) for other in parts if other.path[:1] not in unusable)
+            cure = f"Leave it out with --obs-keys {' '.join(rest)}" if rest and dict_keys(space) else "Wrap the env"
+            kind = type(part.space).__name__
+            raise refusal(f"Can't flatten {kind}, the space of the env's {part}. {cure}.", "env_id", "obs_keys")
+        if isinstance(part.space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
+            require_few_choices(gym.spaces.flatdim(part.space), f"The env's {part}")
+
+
+def height_axis(space: gym.Space) -> int | None:
+    """Where an image's height stands, with its width next. None for what is no image.
+
+    Of the neighbouring axes that are both 5 or longer, an equal pair is taken first, and then the larger pair.
+    """
+    shape = space.shape or ()
+    has_pixels = isinstance(space, gym.spaces.MultiBinary) or space.dtype in (np.uint8, np.bool_)
+    if not has_pixels or isinstance(space, gym.spaces.MultiDiscrete) or len(shape) > 4:
+        return None
+    pairs = {axis: shape[axis : axis + 2] for axis in range(len(shape) - 1) if min(shape[axis : axis + 2]) >= 5}
+    return max(pairs, key=lambda axis: (pairs[axis][0] == pairs[axis][1], min(pairs[axis])), default=None)
+
+
+def describe_image(space: Any) -> ImagePart:
+    axis = height_axis(space) or 0
+    height, width = space.shape[axis : axis + 2]
+    channels = math.prod(space.shape) // (height * width)
+    is_stack = axis > 0 and (len(space.shape) == 4 or channels != 3)
+    brightest = int(space.high.max()) if isinstance(space, gym.spaces.Box) else 1
+    return ImagePart((channels, height, width), max(1, brightest), space.shape[0] if is_stack else 1)
+
+
 def one_hot_rows(part: ObservationPart, column: Any) -> np.ndarray:
     counts = np.ravel(part.space.n if isinstance(part.space, gym.spaces.Discrete) else part.space.nvec)
     values = np.reshape(column, (len(column), len(counts)))
@@ -579,52 +849,202 @@ def one_hot_rows(part: ObservationPart, column: Any) -> np.ndarray:
     return rows
 
 
+def float_rows(part: ObservationPart, column: Any) -> np.ndarray:
+    if isinstance(part.space, gym.spaces.Box | gym.spaces.MultiBinary):
+        return np.array(column, np.float32).reshape(len(column), math.prod(part.space.shape))
+    if isinstance(part.space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
+        return one_hot_rows(part, column)
+    return np.array([gym.spaces.flatten(part.space, value) for value in column], np.float32)
+
+
+def pixel_rows(part: ObservationPart, column: Any) -> np.ndarray:
+    """Channels first, so that the frames of a stack lie apart."""
+    images = np.asarray(column)
+    if images.shape[1:] != part.space.shape or images.dtype.kind == "f":
+        raise ValueError(f"it is {images.dtype}, of shape {images.shape[1:]}")
+    axis = 1 + (height_axis(part.space) or 0)
+    return np.moveaxis(images, (axis, axis + 1), (-2, -1)).astype(np.uint8, order="C").reshape(len(images), -1)
+
+
 class Flattener:
-    """As gym.spaces.flatten for a batch, but it refuses a value that doesn't fit the space."""
+    """Makes rows as `Spaces` describes them, and refuses a value that doesn't fit its space."""
 
-    def __init__(self, space: gym.Space) -> None:
-        self.parts = list(observation_parts(space))
-        for part in self.parts:
-            fault = f"Can't flatten {part.space!s:.200}, the env's {part}. Wrap the env to make numbers of it."
-            require(is_flattenable(part.space), fault)
-            if isinstance(part.space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
-                require_few_choices(gym.spaces.flatdim(part.space), f"The env's {part}")
-        self.sizes = [gym.spaces.flatdim(part.space) for part in self.parts]
-        self.size = sum(self.sizes)
+    def __init__(
+        self, space: gym.Space, actions: ActionMap, keys: Sequence[str] = (), masked: bool = False, encoder: str = "mlp"
+    ) -> None:
+        dropped = set(dict_keys(space)) - set(chosen_keys(space, keys)) | ({"action_mask"} if masked else set())
+        parts = [part for part in observation_parts(space) if not dropped.intersection(part.path[:1])]
+        require_usable(parts, space)
+        self.pictures = [part for part in parts if height_axis(part.space) is not None]
+        self.images = self.pictures if encoder != "mlp" else []
+        self.vectors = [part for part in parts if part.path not in [image.path for image in self.images]]
+        fault = f"--encoder {encoder} needs an image: uint8 or boolean, with 2 to 4 axes, and at least 5 x 5."
+        require(self.images or encoder == "mlp", f"{fault} The env has {space!s:.200}.", "encoder")
+        self.masks = [part for part in observation_parts(space) if masked and part.path[:1] == ("action_mask",)]
+        if masked:
+            self.check_mask_size(actions)
 
-    def part_rows(self, part: ObservationPart, size: int, batch: Any) -> np.ndarray:
+        images = tuple(describe_image(part.space) for part in self.images)
+        size = sum(gym.spaces.flatdim(part.space) for part in self.vectors) + masked * actions.size
+        if images:
+            size = 4 * (size + math.ceil(sum(math.prod(image.shape) for image in images) / 4))
+        self.spaces = Spaces(size, actions.size, actions.kind, actions.choices, masked, images, encoder)
+
+    def check_mask_size(self, actions: ActionMap) -> None:
+        require("discrete" in actions.kind, "--action-mask needs discrete actions.", "action_mask")
+        require(self.masks, "--action-mask is on, but the env's observation has no action_mask.", "action_mask")
+        given = sum(math.prod(part.space.shape) for part in self.masks)
+        needed = sum(actions.choices) or actions.size
+        fault = (
+            f"The action mask has {given} entries, but needs one for each choice of {actions.space!s:.200}: {needed}."
+        )
+        require(given == needed, fault, "action_mask")
+
+    def read(self, part: ObservationPart, batch: Any, convert: Any) -> np.ndarray:
         try:
-            column = part.column(batch)
-            if isinstance(part.space, gym.spaces.Box | gym.spaces.MultiBinary):
-                return np.array(column, np.float32).reshape(len(column), size)
-            if isinstance(part.space, gym.spaces.Discrete | gym.spaces.MultiDiscrete):
-                return one_hot_rows(part, column)
-            return np.array([gym.spaces.flatten(part.space, value) for value in column], np.float32)
+            return convert(part, part.column(batch))
         except (ValueError, TypeError, LookupError) as error:
             fault = f"The env's {part} doesn't fit {part.space!s:.200}. Correct the env or its space."
             raise refusal(f"{fault} ({type(error).__name__}: {error!s:.200})") from error
 
-    def __call__(self, batch: Any) -> np.ndarray:
-        """A list of observations, or a vector env's batch of them -> (envs, size)."""
-        pieces = [self.part_rows(part, size, batch) for part, size in zip(self.parts, self.sizes)]
-        rows = pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1)
-        require(all_finite(rows), "The env gave an observation that is not finite.")
-        return rows
+    def mask_rows(self, batch: Any, terminated: Any) -> np.ndarray:
+        """After termination no action is taken, so there every one counts as legal."""
+        given = np.concatenate([self.read(part, batch, float_rows) for part in self.masks], axis=1)
+        masks = np.zeros((len(given), self.spaces.action_size), np.float32)
+        real = self.spaces.real_choices() if self.spaces.choices else slice(None)
+        masks[:, real] = (given != 0) | np.reshape(terminated, (-1, 1))
+        by_part = masks.reshape(len(masks), len(self.spaces.choices) or 1, -1)
+        fault = "The env's action mask allows nothing, though the episode has not terminated. End it, or allow a no-op."
+        require(by_part.any(-1).all(), fault)
+        return masks
+
+    def __call__(self, batch: Any, terminated: Any = False) -> np.ndarray:
+        """A list of observations, or a vector env's batch of them -> (envs, observation_size)."""
+        pieces = [self.read(part, batch, float_rows) for part in self.vectors]
+        if self.masks:
+            pieces.append(self.mask_rows(batch, terminated))
+        for piece in pieces:
+            require(all_finite(piece), "The env gave an observation that is not finite.")
+        if self.images:
+            pieces = [piece.view(np.uint8) for piece in pieces]
+            pieces += [self.read(part, batch, pixel_rows) for part in self.images]
+            pieces.append(np.zeros((len(pieces[0]), -sum(piece.shape[1] for piece in pieces) % 4), np.uint8))
+        return pieces[0] if len(pieces) == 1 else np.concatenate(pieces, axis=1)
 
     def final(self, observation: Any) -> np.ndarray:
         """An observation after termination is never learned from, so zeros stand in for one that doesn't fit."""
         try:
-            return self([observation])
+            return self([observation], terminated=True)
         except RunError:
-            return np.zeros((1, self.size), np.float32)
+            return np.zeros((1, self.spaces.observation_size), self.spaces.dtype)
 
 
-def is_flattenable(space: gym.Space) -> bool:
-    """Text could be flattened, but into the numbers of its letters, which no network here can read."""
-    try:
-        return space.is_np_flattenable and not isinstance(space, gym.spaces.Text)
-    except NotImplementedError:
-        return False
+def apply_wrapper(env: gym.Env, spec: str) -> gym.Env:
+    name, _, text = spec.partition("=")
+    fault = f"""--env-wrappers has {spec}, but takes module:Name or module:Name={{"key": 1}}."""
+    with explaining(fault, ImportError, AttributeError, ValueError, TypeError, flags=("env_wrappers",)):
+        wrapper = pkgutil.resolve_name(name)
+        # JSON has no tuples, which Gymnasium's own wrappers insist on for shapes.
+        options = {
+            key: tuple(value) if isinstance(value, list) else value for key, value in json.loads(text or "{}").items()
+        }
+        inspect.signature(wrapper).bind(env, **options)
+    wrapped = wrapper(env, **options)
+    require(isinstance(wrapped, gym.Env), f"--env-wrappers has {name}, which gives no Gymnasium env.", "env_wrappers")
+    return wrapped
+
+
+class OwnRewards(gym.Wrapper):
+    """Lies beneath a user's wrappers, which may change rewards, repeat actions, or skip a reset."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.untold: Any = 0.0  # The rewards since the last look.
+        self.resets = 0
+
+    def reset(self, **options: Any) -> Any:
+        self.untold = 0.0
+        self.resets += 1
+        return self.env.reset(**options)
+
+    def step(self, action: Any) -> Any:
+        outcome = self.env.step(action)
+        self.untold = self.untold + np.asarray(outcome[1], float)
+        return outcome
+
+
+class WrappedEnv(gym.Wrapper):
+    """An env in a user's wrappers. Its info says what the env itself paid, and whether a reset reached it."""
+
+    def __init__(self, env: gym.Env, specs: Sequence[str]) -> None:
+        self.beneath = env = OwnRewards(env)
+        for spec in specs:
+            env = apply_wrapper(env, spec)
+        super().__init__(env)
+
+    def reset(self, **options: Any) -> Any:
+        resets = self.beneath.resets
+        observation, info = self.env.reset(**options)
+        return observation, info | {"plainrl_goes_on": self.beneath.resets == resets}
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        # Where the env's own reward is a vector, only the wrappers can say what it comes to.
+        own: Any = self.beneath.untold if np.size(self.beneath.untold) == 1 else reward
+        self.beneath.untold = 0.0
+        return observation, reward, terminated, truncated, info | {"plainrl_own_reward": np.ravel(own)[0]}
+
+
+class ChosenKeys(gym.ObservationWrapper):
+    """Drops the other parts before a vector env tries to batch them."""
+
+    def __init__(self, env: Any, keys: Sequence[str]) -> None:
+        super().__init__(env)
+        self.keys = chosen_keys(env.observation_space, keys)
+        self.observation_space = gym.spaces.Dict([(key, env.observation_space[key]) for key in self.keys])
+
+    def observation(self, observation: Any) -> Any:
+        return {key: observation[key] for key in self.keys}
+
+
+def offers_mask(env: gym.Env, info: dict[str, Any]) -> bool:
+    return "action_mask" in info or env.has_wrapper_attr("action_masks")
+
+
+class MaskInObservation(gym.Wrapper):
+    """Makes the mask of an env's info, or of its `action_masks()`, an entry of the observation."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        actions = ActionMap(env.action_space)
+        require("discrete" in actions.kind, "--action-mask needs discrete actions.", "action_mask")
+        self.size = sum(actions.choices) or actions.size
+        space: Any = env.observation_space
+        self.is_dict = bool(dict_keys(space))
+        parts = list(space.items()) if self.is_dict else [("observation", space)]
+        self.observation_space = gym.spaces.Dict([*parts, ("action_mask", gym.spaces.MultiBinary(self.size))])
+
+    def mask(self, info: dict[str, Any]) -> np.ndarray:
+        if not offers_mask(self.env, info):
+            places = 'info["action_mask"] at every reset and step, an action_mask in its observation, or action_masks()'
+            raise refusal(f"--action-mask is on, but the env gave no mask. It needs {places}.", "action_mask")
+        given = info["action_mask"] if "action_mask" in info else self.env.get_wrapper_attr("action_masks")()
+        mask = np.concatenate(given, axis=None) if isinstance(given, tuple | list) else np.ravel(given)
+        fault = f"The action mask has {mask.size} entries, but needs one for each choice: {self.size}."
+        require(mask.size == self.size, fault, "action_mask")
+        return mask != 0
+
+    def joined(self, observation: Any, mask: np.ndarray) -> dict[str, Any]:
+        return {**(observation if self.is_dict else {"observation": observation}), "action_mask": mask}
+
+    def reset(self, **options: Any) -> Any:
+        observation, info = self.env.reset(**options)
+        return self.joined(observation, self.mask(info)), info
+
+    def step(self, action: Any) -> Any:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        mask = np.ones(self.size, bool) if terminated else self.mask(info)
+        return self.joined(observation, mask), reward, terminated, truncated, info
 
 
 class Tally:
@@ -671,6 +1091,9 @@ def find_env_spec(env_id: str) -> Any:
         importlib.import_module(module)
     registration = gym.envs.registration
     namespace, base, version = registration.parse_env_id(name)
+    if namespace and not any(spec.namespace == namespace for spec in gym.registry.values()):
+        for plugin in importlib.metadata.entry_points(group="gymnasium.envs", name=namespace):
+            plugin.load()()  # MinAtar, for one, still expects Gymnasium to do this.
     if version is None:
         version = registration.find_highest_version(namespace, base)
     spec = gym.spec(registration.get_env_id(namespace, base, version))
@@ -731,20 +1154,62 @@ class SelectInfo(gym.Wrapper):
         return *outcome, {"selected": [info.get(key) for key in self.keys]}
 
 
+class EnvRecipe(NamedTuple):
+    """All that is needed to make an env. A worker gets this, because it may be unable to import the script's Args."""
+
+    spec: Any
+    options: dict[str, Any]
+    wrappers: Sequence[str]
+    obs_keys: Sequence[str]
+    masked: bool
+    info_keys: Sequence[str]
+
+    def make(self, seed: int) -> gym.Env:
+        env = gym.make(self.spec, **self.options)
+        for offset, name in enumerate(("observation_space", "action_space")):  # Many an env samples its own spaces.
+            if isinstance(getattr(type(env.unwrapped), name, None), gym.Space):  # Its instances would share a stream.
+                setattr(env.unwrapped, name, copy.deepcopy(getattr(env.unwrapped, name)))
+            getattr(env, name).seed(2 * seed + offset + 1)
+        if self.wrappers:
+            env = WrappedEnv(env, self.wrappers)
+        if self.masked and "action_mask" not in dict_keys(env.observation_space):
+            chosen_keys(env.observation_space, self.obs_keys)  # Refuses a wrong key before the mask joins them.
+            env = MaskInObservation(env)
+        if self.obs_keys:
+            env = ChosenKeys(env, [*self.obs_keys, "action_mask"] if self.masked else self.obs_keys)
+        return CheckedEnv(env)
+
+    def make_for_worker(self, seed: int, parent: int) -> gym.Env:
+        if os.getpid() != parent:  # The vector env also makes one in the parent, to learn the spaces.
+            # Ctrl-C reaches the whole process group, but it is for the parent to say when the workers end.
+            signal.signal(signal.SIGINT, lambda number, frame: None)
+            if os.name == "posix":
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+            seed_globals(seed)
+        return WorkerEnv(SelectInfo(self.make(seed), self.info_keys))
+
+
+def reset_notes(env: gym.Env, info: dict[str, Any]) -> dict[str, bool]:
+    """What the plumbing needs to know of a reset."""
+    return {"offers_mask": offers_mask(env, info), "goes_on": info.get("plainrl_goes_on", False)}
+
+
 class WorkerEnv(gym.Wrapper):
     """Checks observations before they go through shared memory. A refusal travels in the info, to stay one line."""
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
-        self.flattener = Flattener(env.observation_space)
+        self.flattener = Flattener(env.observation_space, ActionMap(env.action_space))
+        self.stand_in = gym.vector.utils.create_empty_array(env.observation_space)
 
     def reset(self, **options: Any) -> Any:
         try:
-            observation, _ = self.env.reset(**options)
+            observation, info = self.env.reset(**options)
             self.flattener([observation])
         except RunError as error:
-            return self.observation_space.sample(), {"refusal": str(error)}
-        return observation, {}
+            return self.stand_in, {"refusal": str(error)}
+        self.stand_in = observation
+        return observation, reset_notes(self.env, info)
 
     def step(self, action: Any) -> Any:
         terminated = False
@@ -752,29 +1217,10 @@ class WorkerEnv(gym.Wrapper):
             observation, reward, terminated, truncated, info = self.env.step(action)
             self.flattener([observation])
         except RunError as error:
-            observation = self.observation_space.sample()
+            observation = self.stand_in
             if not terminated:  # After termination, any observation will do.
                 return observation, 0.0, False, False, {"refusal": str(error)}
         return observation, reward, terminated, truncated, info
-
-
-def make_single_env(spec: Any, options: dict[str, Any], seed: int) -> gym.Env:
-    env = gym.make(spec, **options)
-    for offset, name in enumerate(("observation_space", "action_space")):  # Many an env samples its own spaces.
-        if isinstance(getattr(type(env.unwrapped), name, None), gym.Space):  # All its instances would share a stream.
-            setattr(env.unwrapped, name, copy.deepcopy(getattr(env.unwrapped, name)))
-        getattr(env, name).seed(2 * seed + offset + 1)
-    return CheckedEnv(env)
-
-
-def make_worker_env(spec: Any, options: dict[str, Any], seed: int, keys: Sequence[str], parent: int) -> gym.Env:
-    if os.getpid() != parent:  # The vector env also makes one in the parent, to learn the spaces.
-        # Ctrl-C reaches the whole process group, but it is for the parent to say when the workers end.
-        signal.signal(signal.SIGINT, lambda number, frame: None)
-        if os.name == "posix":
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-        seed_globals(seed)
-    return WorkerEnv(SelectInfo(make_single_env(spec, options, seed), keys))
 
 
 def env_options(args: Args) -> dict[str, Any]:
@@ -825,21 +1271,29 @@ def holding_back_ctrl_c() -> Iterator[None]:
         yield
 
 
+def info_keys(args: Args) -> tuple[str, ...]:
+    return (*args.log_info, "plainrl_own_reward") if args.env_wrappers else args.log_info
+
+
 def make_envs(args: Args, seeds: list[int]) -> Any:
     """A vector env with one env for each seed. Gymnasium's never resets by itself."""
     options = env_options(args)
     if args.env_backend == "envpool":
+        fault = "EnvPool's envs can't be wrapped. Use --env-backend gymnasium, or EnvPool's options in --env-kwargs."
+        require(not args.env_wrappers, fault, "env_wrappers", "env_backend")
         return make_pool(args.env_id, seeds, options)
     if args.capture_video and sys.platform == "linux":
         os.environ.setdefault("MUJOCO_GL", "egl")  # Needs no display.
-    if ":" in args.env_id:
+    if ":" in args.env_id or args.env_wrappers:
         sys.path.insert(0, str(Path.cwd()))
     try:
         spec = find_env_spec(args.env_id)
+        masked = getattr(args, "action_mask", False)
+        recipe = EnvRecipe(spec, options, args.env_wrappers, args.obs_keys, masked, info_keys(args))
         if args.env_backend == "gymnasium":
-            makers = [functools.partial(make_single_env, spec, options, seed) for seed in seeds]
+            makers = [functools.partial(recipe.make, seed) for seed in seeds]
             return gym.vector.SyncVectorEnv(makers, autoreset_mode="Disabled")
-        makers = [functools.partial(make_worker_env, spec, options, seed, args.log_info, os.getpid()) for seed in seeds]
+        makers = [functools.partial(recipe.make_for_worker, seed, os.getpid()) for seed in seeds]
         with holding_back_ctrl_c():  # Spawned, because a worker that is forked after JAX has started may deadlock.
             return gym.vector.AsyncVectorEnv(makers, autoreset_mode="Disabled", context="spawn")
     except (gym.error.Error, ModuleNotFoundError, TypeError) as error:
@@ -850,24 +1304,8 @@ def make_envs(args: Args, seeds: list[int]) -> Any:
         raise refusal(fault, "env_id", "env_kwargs") from error
 
 
-def real_bounds(space: Any) -> np.ndarray:
-    """Which dimensions have both bounds. Envs also write "none" as their dtype's largest number, or as 1e20."""
-    endless = min(1e18, float(np.finfo(space.dtype).max))
-    return (space.low > -endless) & (space.high < endless)
-
-
-def describe_actions(space: gym.Space) -> tuple[int, str]:
-    """The size and the kind of the actions, as `Spaces` has them."""
-    if isinstance(space, gym.spaces.Discrete):
-        require_few_choices(int(space.n), "The env's action")
-        return int(space.n), "discrete"
-    if isinstance(space, gym.spaces.Box) and space.dtype.kind == "f":
-        return space.low.size, "bounded" if real_bounds(space).all() else "unbounded"
-    return 0, "other"
-
-
 class FlatEnvs(contextlib.ExitStack):
-    """Any back end as one: flat float32 observations out, actions from 0 or in [-1, 1] in."""
+    """Any back end as one: observations out as `Spaces` describes them, actions from 0 or in [-1, 1] in."""
 
     action_kinds: tuple[str, ...]  # Those that the agent can take.
 
@@ -886,30 +1324,31 @@ class FlatEnvs(contextlib.ExitStack):
         except BaseException:
             self.close()
             raise
+        if stream.startswith("training"):
+            self.point_out_flags()
 
     def open(self, seeds: list[int]) -> None:
         self.enter_context(seeded_globals(seeds[0]))
         self.vector = make_envs(self.args, seeds)
         self.callback(self.close_vector)
         self.observation_space = self.vector.single_observation_space
-        self.flattener = Flattener(self.observation_space)
         self.action_space = self.vector.single_action_space
-        action_size, action_kind = describe_actions(self.action_space)
-        self.check(action_kind)
-        self.spaces = Spaces(self.flattener.size, action_size, action_kind)
-        if action_kind != "discrete":  # An unbounded dimension is passed on as it is.
-            bounded = real_bounds(self.action_space)
-            low = np.where(bounded, self.action_space.low, -1)
-            high = np.where(bounded, self.action_space.high, 1)
-            self.action_center = high / 2 + low / 2
-            self.action_scale = high / 2 - low / 2
-        if self.pooled:
-            batch, _ = self.vector.reset()
-        elif self.in_workers:
-            batch, _ = self.ask_workers(self.vector.reset, seed=seeds)
-        else:
-            batch = [env.reset(seed=seed)[0] for env, seed in zip(self.vector.envs, seeds)]
-        self.observations = self.flatten(batch)
+        self.legal = ActionMap(self.action_space)
+        self.check(self.legal.kind)
+        # A script has these two flags only if its networks can obey them.
+        masked = getattr(self.args, "action_mask", False)
+        encoder = getattr(self.args, "encoder", "mlp")
+        self.flattener = Flattener(self.observation_space, self.legal, self.args.obs_keys, masked, encoder)
+        self.spaces = self.flattener.spaces
+        self.observations, self.first_notes = self.restart(np.ones(len(seeds), bool), seeds)
+
+    def point_out_flags(self) -> None:
+        """Say what the env offers that the flags leave unused."""
+        if self.flattener.pictures and getattr(self.args, "encoder", None) == "mlp":
+            notice(f"The env's {self.flattener.pictures[0]} is an image, and is flattened. --encoder cnn may suit it.")
+        offered = "action_mask" in dict_keys(self.observation_space) or any(self.first_notes["offers_mask"])
+        if offered and getattr(self.args, "action_mask", None) is False:
+            notice("The env offers an action mask, which is ignored. --action-mask obeys it.")
 
     def close_vector(self) -> None:
         # A worker that is dead, or still in a step, would make the vector env's own `close` fail or wait.
@@ -935,8 +1374,8 @@ class FlatEnvs(contextlib.ExitStack):
 
     def check(self, action_kind: str) -> None:
         env_id = self.args.env_id
-        cures = {"discrete": "Use dqn.py or ppo.py", "bounded": "Use sac.py or ppo.py", "unbounded": "Use ppo.py"}
-        cure = cures.get(action_kind, "Wrap the env to make them Discrete or a Box of floats")
+        cures = {"discrete": "Use dqn.py or ppo.py", "bounded": "Use sac.py or ppo.py", "other": "Wrap the env"}
+        cure = cures.get(action_kind, "Use ppo.py")
         fault = f"This script can't take {env_id}'s actions, {self.action_space}. {cure}."
         require(action_kind in self.action_kinds, fault)
         filmable = self.pooled or "rgb_array" in self.vector.metadata.get("render_modes", [])
@@ -949,45 +1388,44 @@ class FlatEnvs(contextlib.ExitStack):
 
     def flatten_outcomes(self, batch: Any, terminated: np.ndarray) -> np.ndarray:
         try:
-            return self.flatten(batch)
+            return self.flattener(batch, terminated)
         except RunError:
             if not isinstance(batch, list):
                 raise
         rows = [self.flattener.final(row) if over else self.flatten([row]) for row, over in zip(batch, terminated)]
         return np.concatenate(rows)
 
-    def legal(self, actions: np.ndarray) -> np.ndarray:
-        """The agent's actions in the env's own units."""
-        space = self.action_space
-        if self.spaces.action_kind == "discrete":
-            return (actions + space.start).astype(space.dtype)
-        require(all_finite(actions), "An action is not finite. Try a lower learning rate.")
-        actions = self.action_center + self.action_scale * actions.reshape(-1, *space.shape)
-        return actions.clip(space.low, space.high).astype(space.dtype)
-
     def advance(self, actions: np.ndarray) -> tuple[Any, ...]:
         """One step of the back end, with no reset. Each entry of the info holds a value for each env."""
         actions = self.legal(actions)
+        keys = info_keys(self.args)
         if self.pooled:
             return self.vector.step(actions)
         if self.in_workers:
             *outcome, info = self.ask_workers(self.vector.step, actions)
-            return *outcome, dict(zip(self.args.log_info, zip(*info["selected"])))
+            return *outcome, dict(zip(keys, zip(*info["selected"])))
         # The vector env's own `step` would cost a tenth of PPO's time.
         steps = [env.step(action) for env, action in zip(self.vector.envs, actions)]
         batch, rewards, terminated, truncated, infos = zip(*steps)
-        selected = {key: [info.get(key) for info in infos] for key in self.args.log_info}
+        selected = {key: [info.get(key) for info in infos] for key in keys}
         return list(batch), np.array(rewards), np.array(terminated), np.array(truncated), selected
 
-    def restart(self, ended: np.ndarray) -> np.ndarray:
-        """Reset the envs that have ended, and give their first observations."""
+    def restart(self, ended: np.ndarray, seeds: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        """Reset the envs that have ended. Gives their first observations, and a list for each of the `reset_notes`."""
         indices = ended.nonzero()[0]
         if self.pooled:
-            return self.flatten(self.vector.reset(indices.astype(np.int32))[0])
+            batch, _ = self.vector.reset(indices.astype(np.int32))
+            return self.flatten(batch), {"offers_mask": [], "goes_on": []}
         if self.in_workers:
-            batch, _ = self.ask_workers(self.vector.reset, options={"reset_mask": ended})
-            return self.flatten(batch)[ended]
-        return self.flatten([self.vector.envs[index].reset()[0] for index in indices])
+            batch, notes = self.ask_workers(self.vector.reset, seed=seeds, options={"reset_mask": ended})
+            # The other envs' rows are those of their last step.
+            return self.flattener(batch, ~ended)[ended], {key: values[ended] for key, values in notes.items()}
+        envs = [self.vector.envs[index] for index in indices]
+        batch, infos = zip(*(env.reset(seed=seed) for env, seed in zip(envs, seeds or [None] * len(envs))))
+        # Looking for a mask is slow, and matters only at the start.
+        offers = [offers_mask(envs[0], infos[0])] if seeds else []
+        goes_on = [info.get("plainrl_goes_on") for info in infos]
+        return self.flatten(list(batch)), {"offers_mask": offers, "goes_on": goes_on}
 
     def step(self, actions: np.ndarray) -> tuple[Transitions, dict[int, dict[str, float]]]:
         """Step every env, then reset those that ended. Also gives their episodes' scalars, by env index."""
@@ -1000,7 +1438,7 @@ class FlatEnvs(contextlib.ExitStack):
     def step_and_restart(self, actions: np.ndarray) -> tuple[Transitions, dict[int, dict[str, float]]]:
         batch, rewards, terminated, truncated, info = self.advance(actions)
         require(all_finite(rewards), "The env gave a reward that is not finite.")
-        self.tally.add(rewards, info)
+        self.tally.add(np.array(info["plainrl_own_reward"]) if self.args.env_wrappers else rewards, info)
         if self.max_steps < math.inf:
             truncated = truncated | (self.tally.lengths >= self.max_steps)
         after = self.flatten_outcomes(batch, terminated)
@@ -1009,7 +1447,11 @@ class FlatEnvs(contextlib.ExitStack):
         indices = ended.nonzero()[0].tolist()
         self.observations = after.copy()
         if indices:
-            self.observations[ended] = self.restart(ended)
+            self.observations[ended], notes = self.restart(ended)
+            # A wrapper may end an episode, as at a lost life, and let the env's own go on.
+            going_on = itertools.compress(indices, notes["goes_on"])
+            unfinished = {index for index in going_on if self.tally.lengths[index] < self.max_steps}
+            indices = [index for index in indices if index not in unfinished]
         return transitions, {index: self.tally.close(index) for index in indices}
 
 
@@ -1048,11 +1490,15 @@ class ReplayBuffer:
         self.batch_size = args.batch_size
         self.added = 0
         self.generator = np.random.default_rng(derive_seeds(args.seed, "replay"))
-        observation = np.dtype((np.float32, (spaces.observation_size,)))
+        observation, other_bytes = self.observation_layout(args, spaces)
         action = np.dtype(np.int64 if spaces.action_kind == "discrete" else (np.float32, (spaces.action_size,)))
         layout = Transitions(observation, action, np.dtype(np.float32), observation, np.dtype(bool), np.dtype(bool))
-        require_memory(self.capacity * sum(dtype.itemsize for dtype in layout))
+        require_memory(self.capacity * sum(dtype.itemsize for dtype in layout) + other_bytes)
         self.fields = [np.zeros(self.capacity, dtype) for dtype in layout]
+
+    def observation_layout(self, args: Args, spaces: Spaces) -> tuple[np.dtype, int]:
+        """How a slot holds an observation, and the bytes that all of them need outside their slots."""
+        return np.dtype((spaces.dtype, (spaces.observation_size,))), 0
 
     def add(self, transitions: Transitions) -> None:
         start = self.added % self.capacity
@@ -1066,6 +1512,9 @@ class ReplayBuffer:
     def sample(self, batch_count: int) -> Transitions:
         """Independent batches, drawn with replacement. Each field is (batch_count, batch_size, ...)."""
         slots = self.generator.integers(min(self.added, self.capacity), size=(batch_count, self.batch_size))
+        return self.gather(slots)
+
+    def gather(self, slots: np.ndarray) -> Transitions:
         return Transitions(*(field.take(slots, axis=0) for field in self.fields))
 
     def state(self) -> dict[str, Any]:
@@ -1083,6 +1532,96 @@ def sample_in_groups(replay: Any, batch_count: int) -> Iterator[Transitions]:
     """With many envs, hundreds of batches are due at once. A few at a time take little memory."""
     for first in range(0, batch_count, 16):
         yield replay.sample(min(16, batch_count - first))
+
+
+class PackedPieces:
+    """Rows of pieces as bytes for a checkpoint: a count, each row's indices, and each distinct piece with its length.
+
+    They are packed only when asked for, so that saving never holds the replay twice.
+    """
+
+    def __init__(self, fields: list[np.ndarray]) -> None:
+        self.fields = fields
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        numbers: dict[bytes, int] = {}
+        indices = [numbers.setdefault(piece, len(numbers)) for piece in np.stack(self.fields, 1).flat]
+        table = np.array([len(numbers), *map(len, numbers), *indices], "<i4")
+        return np.frombuffer(b"".join([table.tobytes(), *numbers]), np.uint8)
+
+    def fill(self, packed: Any) -> None:
+        content = np.asarray(packed).tobytes()
+        count = int(np.frombuffer(content, "<i4", 1)[0])
+        table = np.frombuffer(content, "<i4", 1 + count + sum(field.size for field in self.fields))
+        ends = table.nbytes + np.cumsum([0, *table[1 : 1 + count]], dtype=np.int64)
+        pieces = np.array([content[start:end] for start, end in itertools.pairwise(ends)], object)
+        rows = pieces[table[1 + count :]].reshape(len(self.fields[0]), len(self.fields), -1)
+        for index, field in enumerate(self.fields):
+            field[:] = rows[:, index]
+
+
+class ImageReplay(ReplayBuffer):
+    """An observation is kept as pieces: its floats, and each channel of each image.
+
+    A piece that the step before had too is that same object. So an image is held once, however often it appears as
+    an observation, as a next observation or in a stack, and it is freed with the last transition that shows it.
+    """
+
+    def observation_layout(self, args: Args, spaces: Spaces) -> tuple[np.dtype, int]:
+        planes = [image.shape[1] * image.shape[2] for image in spaces.images for _ in range(image.shape[0])]
+        float_bytes = 4 * (spaces.vector_size + spaces.masked * spaces.action_size)
+        starts = sorted({0, *np.cumsum([float_bytes, *planes[:-1]]).tolist()})
+        self.cuts = list(itertools.pairwise([*starts, spaces.observation_size]))
+        self.recent: dict[bytes, bytes] = {}
+        # Memory is taken as the steps come. Each brings one new frame of each image.
+        fresh = float_bytes + sum(int(np.prod(image.shape)) // image.frames for image in spaces.images)
+        steps = min(args.buffer_size, args.total_timesteps + args.num_envs)
+        self.block_size = max(1, 2**25 // fresh)
+        return np.dtype((object, (len(self.cuts),))), steps * (fresh + 48 * len(self.cuts))
+
+    def add(self, transitions: Transitions) -> None:
+        seen: dict[bytes, bytes] = {}
+
+        def pieces(observations: np.ndarray) -> np.ndarray:
+            cut = [row[start:end] for row in map(np.ndarray.tobytes, observations) for start, end in self.cuts]
+            shared = [seen.setdefault(piece, self.recent.get(piece, piece)) for piece in cut]
+            return np.array(shared, object).reshape(len(observations), -1)
+
+        before = pieces(transitions.observations)
+        after = pieces(transitions.next_observations)
+        self.recent = seen
+        super().add(transitions._replace(observations=before, next_observations=after))
+
+    def gather(self, slots: np.ndarray) -> Transitions:
+        def joined(pieces: np.ndarray) -> np.ndarray:
+            return np.frombuffer(bytearray().join(pieces.ravel().tolist()), np.uint8).reshape(*slots.shape, -1)
+
+        batch = super().gather(slots)
+        return batch._replace(
+            observations=joined(batch.observations), next_observations=joined(batch.next_observations)
+        )
+
+    def blocks(self) -> list[PackedPieces]:
+        """Runs of slots. One that no new step has touched packs to the same bytes, and isn't written again."""
+        stored = Transitions(*(field[: self.added] for field in self.fields))
+        spans = [slice(start, start + self.block_size) for start in range(0, len(stored.rewards), self.block_size)]
+        return [PackedPieces([stored.observations[span], stored.next_observations[span]]) for span in spans]
+
+    def state(self) -> dict[str, Any]:
+        state = super().state()
+        return state | {
+            "fields": [None if field.dtype == object else field for field in state["fields"]],
+            "blocks": self.blocks(),
+        }
+
+    def load(self, state: dict[str, Any]) -> None:
+        super().load(state)
+        for block in self.blocks():
+            block.fill(state["blocks"].pop(0))
+
+
+def make_replay(args: Args, spaces: Spaces) -> ReplayBuffer:
+    return ImageReplay(args, spaces) if spaces.images else ReplayBuffer(args, spaces)
 
 
 class Logger(contextlib.ExitStack):
@@ -1442,11 +1981,18 @@ def play_episode(envs: Any, player: Agent, videos: Path | None) -> float:
                 return episodes[0]["charts/episodic_return"]
 
 
+def evaluation_args(args: Args) -> Args:
+    options = json.loads(args.env_kwargs) | json.loads(args.eval_env_kwargs)
+    return dataclasses.replace(args, env_kwargs=json.dumps(options))
+
+
 def play_episodes(script: Script, args: Args, agent: Agent, videos: Path | None) -> list[float]:
     """Episodes are played one after another in one env, so that short ones aren't favoured."""
     player = copy.copy(agent)
     player.generator = np.random.default_rng(derive_seeds(args.seed, "player"))  # Spares the training stream.
-    with script.envs_class(args, 1, "evaluation", args.eval_max_steps) as envs:
+    with script.envs_class(evaluation_args(args), 1, "evaluation", args.eval_max_steps) as envs:
+        fault = "The agent can't play the evaluation's env, which has other spaces than training's."
+        require(envs.spaces == getattr(agent, "spaces", envs.spaces), fault, "eval_env_kwargs")
         return [play_episode(envs, player, videos) for _ in range(args.eval_episodes)]
 
 

@@ -74,6 +74,7 @@ class Args:
     track: bool = False  # Log to Weights & Biases too
     wandb_project_name: str = "plainrl"  # The W&B project
     wandb_entity: str | None = None  # The W&B user or team
+    eval_env_kwargs: str = "{}"  # JSON laid over --env-kwargs in evaluation, as for levels that training never saw
     # ---- End of the run flags ----
 
     def __post_init__(self) -> None:
@@ -262,7 +263,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for atari, jax: written by plainrl 0.2.0, checksum 3a0e4c9528 ----
+# ---- Plumbing for atari, jax: written by plainrl 0.2.0, checksum e31727b9d2 ----
 
 import collections
 import contextlib
@@ -395,21 +396,23 @@ def check_flags(args: Args, positive: str = "", fractions: str = "", signed: str
         for number in value if isinstance(value, tuple | list) else [value]:
             if isinstance(number, int | float):
                 check_number(name, number, rules)
-    backends = get_args(bare_hints.get("env_backend"))
-    if backends:
-        fault = f"--env-backend is {args.env_backend}, but this script has only {', '.join(backends)}."
-        require(args.env_backend in backends, fault, "env_backend")
+    for name in {"env_backend", "encoder"} & bare_hints.keys():
+        if get_origin(bare_hints[name]) is Literal:
+            options = get_args(bare_hints[name])
+            fault = f"{as_flag(name)} is {getattr(args, name)}, but this script has only {', '.join(options)}."
+            require(getattr(args, name) in options, fault, name)
     check_env_flags(args)
 
 
 def check_env_flags(args: Args) -> None:
     fault = f"--env-id is {args.env_id}, but must look like Env-v0 or module:Env-v0."
     require(args.env_id.count(":") < 2, fault, "env_id")
-    fault = """--env-kwargs must be a JSON object, like '{"key": 1}'."""
-    with explaining(fault, ValueError, AttributeError, flags=("env_kwargs",)):
-        limit = json.loads(args.env_kwargs).get("max_episode_steps", 1)
-    fault = f"max_episode_steps is {limit!r}, but must be a whole number above 0."
-    require(type(limit) is int and limit > 0, fault, "env_kwargs")
+    for name in ("env_kwargs", "eval_env_kwargs"):
+        fault = as_flag(name) + """ must be a JSON object, like '{"key": 1}'."""
+        with explaining(fault, ValueError, AttributeError, flags=(name,)):
+            limit = json.loads(getattr(args, name, "{}")).get("max_episode_steps", 1)
+        fault = f"max_episode_steps is {limit!r}, but must be a whole number above 0."
+        require(type(limit) is int and limit > 0, fault, name)
     fault = "--capture-video films an evaluation: raise --eval-episodes."
     require(args.eval_episodes or not args.capture_video, fault, "capture_video", "eval_episodes")
 
@@ -471,10 +474,10 @@ def to_device(values: Sequence[Any]) -> list[Array]:
     return unpack(jax.device_put(packed), layout)
 
 
-def scan_updates(step: Callable[..., Any], carry: Any, inputs: Any) -> Any:
-    """`lax.scan`, unrolled on a CPU. There, XLA takes ten times as long over a convolution's gradient in a loop."""
+def scan_updates(step: Callable[..., Any], carry: Any, inputs: Any, images: Any = True) -> Any:
+    """`lax.scan`, unrolled for images on a CPU. There, a convolution's gradient takes ten times as long in a loop."""
     # 0 unrolls it all. `True` would leave a loop around a single step.
-    unroll = 0 if jax.devices()[0].platform == "cpu" else 1
+    unroll = 0 if images and jax.devices()[0].platform == "cpu" else 1
     return jax.lax.scan(step, carry, inputs, unroll=unroll)
 
 
@@ -1092,11 +1095,18 @@ def play_episode(envs: Any, player: Agent, videos: Path | None) -> float:
                 return episodes[0]["charts/episodic_return"]
 
 
+def evaluation_args(args: Args) -> Args:
+    options = json.loads(args.env_kwargs) | json.loads(args.eval_env_kwargs)
+    return dataclasses.replace(args, env_kwargs=json.dumps(options))
+
+
 def play_episodes(script: Script, args: Args, agent: Agent, videos: Path | None) -> list[float]:
     """Episodes are played one after another in one env, so that short ones aren't favoured."""
     player = copy.copy(agent)
     player.generator = np.random.default_rng(derive_seeds(args.seed, "player"))  # Spares the training stream.
-    with script.envs_class(args, 1, "evaluation", args.eval_max_steps) as envs:
+    with script.envs_class(evaluation_args(args), 1, "evaluation", args.eval_max_steps) as envs:
+        fault = "The agent can't play the evaluation's env, which has other spaces than training's."
+        require(envs.spaces == getattr(agent, "spaces", envs.spaces), fault, "eval_env_kwargs")
         return [play_episode(envs, player, videos) for _ in range(args.eval_episodes)]
 
 

@@ -73,6 +73,7 @@ class Args:
     track: bool = False  # Log to Weights & Biases too
     wandb_project_name: str = "plainrl"  # The W&B project
     wandb_entity: str | None = None  # The W&B user or team
+    eval_env_kwargs: str = "{}"  # JSON laid over --env-kwargs in evaluation, as for levels that training never saw
     # ---- End of the run flags ----
 
     def __post_init__(self) -> None:
@@ -124,10 +125,10 @@ def clipped_value_loss(values: Array, old_values: Array, returns: Array, clip_co
 
 
 def categorical_scores(logits: Array, actions: Array) -> tuple[Array, Array]:
-    """log pi(a) and the entropy of pi = softmax(logits). (batch, actions), (batch,) -> (batch,) twice."""
+    """log pi(a) and the entropy of pi = softmax(logits). (..., actions), (...) -> (...) twice."""
     log_probabilities = nn.log_softmax(logits)
     entropies = -(jnp.exp(log_probabilities) * log_probabilities).sum(-1)
-    return jnp.take_along_axis(log_probabilities, actions[:, None], -1)[:, 0], entropies
+    return jnp.take_along_axis(log_probabilities, actions[..., None], -1)[..., 0], entropies
 
 
 def gaussian_scores(means: Array, log_stds: Array, actions: Array) -> tuple[Array, Array]:
@@ -426,7 +427,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for jax, xla: written by plainrl 0.2.0, checksum 38090c65a9 ----
+# ---- Plumbing for jax, xla: written by plainrl 0.2.0, checksum eb50ecd038 ----
 
 import collections
 import contextlib
@@ -560,21 +561,23 @@ def check_flags(args: Args, positive: str = "", fractions: str = "", signed: str
         for number in value if isinstance(value, tuple | list) else [value]:
             if isinstance(number, int | float):
                 check_number(name, number, rules)
-    backends = get_args(bare_hints.get("env_backend"))
-    if backends:
-        fault = f"--env-backend is {args.env_backend}, but this script has only {', '.join(backends)}."
-        require(args.env_backend in backends, fault, "env_backend")
+    for name in {"env_backend", "encoder"} & bare_hints.keys():
+        if get_origin(bare_hints[name]) is Literal:
+            options = get_args(bare_hints[name])
+            fault = f"{as_flag(name)} is {getattr(args, name)}, but this script has only {', '.join(options)}."
+            require(getattr(args, name) in options, fault, name)
     check_env_flags(args)
 
 
 def check_env_flags(args: Args) -> None:
     fault = f"--env-id is {args.env_id}, but must look like Env-v0 or module:Env-v0."
     require(args.env_id.count(":") < 2, fault, "env_id")
-    fault = """--env-kwargs must be a JSON object, like '{"key": 1}'."""
-    with explaining(fault, ValueError, AttributeError, flags=("env_kwargs",)):
-        limit = json.loads(args.env_kwargs).get("max_episode_steps", 1)
-    fault = f"max_episode_steps is {limit!r}, but must be a whole number above 0."
-    require(type(limit) is int and limit > 0, fault, "env_kwargs")
+    for name in ("env_kwargs", "eval_env_kwargs"):
+        fault = as_flag(name) + """ must be a JSON object, like '{"key": 1}'."""
+        with explaining(fault, ValueError, AttributeError, flags=(name,)):
+            limit = json.loads(getattr(args, name, "{}")).get("max_episode_steps", 1)
+        fault = f"max_episode_steps is {limit!r}, but must be a whole number above 0."
+        require(type(limit) is int and limit > 0, fault, name)
     fault = "--capture-video films an evaluation: raise --eval-episodes."
     require(args.eval_episodes or not args.capture_video, fault, "capture_video", "eval_episodes")
 
@@ -646,14 +649,62 @@ def import_learner(agent: Any, saved: dict[str, Any]) -> None:
     agent.learner = jax.tree.map(lambda new, old: jax.device_put(new.reshape(old.shape)), arrays, agent.learner)
 
 
+class ImagePart(NamedTuple):
+    shape: tuple[int, int, int]  # (channels, height, width). Stacked frames count as channels.
+    brightest: int  # The value that the encoder scales to 1.
+    frames: int  # How many steps it seems to span.
+
+
 class Spaces(NamedTuple):
-    observation_size: int
-    action_size: int  # Choices of a discrete action, or dimensions of a continuous one.
-    action_kind: str  # discrete, bounded or unbounded
+    """An observation is one flat row of float32: its vector, and then with --action-mask, a 0 or 1 for each action.
+
+    With images the row is uint8: the bytes of those floats, then each image, then padding to a multiple of 4.
+    """
+
+    observation_size: int  # The length of a row.
+    action_size: int  # Choices of a discrete action, over all its parts, or dimensions of a continuous one.
+    action_kind: str  # discrete, multi_discrete, bounded or unbounded
+    choices: tuple[int, ...] = ()  # Of each part of a multi_discrete action. Each is padded to the longest.
+    masked: bool = False
+    images: tuple[ImagePart, ...] = ()
+    encoder: str = "mlp"
+
+    @property
+    def dtype(self) -> type:
+        return np.uint8 if self.images else np.float32
+
+    @property
+    def vector_size(self) -> int:
+        pixels = sum(math.prod(image.shape) for image in self.images)
+        floats = (self.observation_size - pixels) // 4 if self.images else self.observation_size
+        return floats - self.masked * self.action_size
+
+    def floats(self, observations: np.ndarray) -> np.ndarray:
+        """A view of the vector and the mask."""
+        if not self.images:
+            return observations
+        return observations[..., : 4 * (self.vector_size + self.masked * self.action_size)].view(np.float32)
+
+    def vector(self, observations: np.ndarray) -> np.ndarray:
+        return self.floats(observations)[..., : self.vector_size] if self.images or self.masked else observations
+
+    def with_vector(self, observations: np.ndarray, vector: np.ndarray) -> np.ndarray:
+        if not (self.images or self.masked):
+            return vector
+        observations = observations.copy()
+        self.vector(observations)[:] = vector
+        return observations
+
+    def mask(self, observations: np.ndarray) -> np.ndarray:
+        return self.floats(observations)[..., self.vector_size :] > 0
+
+    def real_choices(self) -> np.ndarray:
+        """Which outputs of a multi_discrete policy aren't padding. (action_size,)."""
+        return np.ravel(np.arange(max(self.choices)) < np.array(self.choices)[:, None])
 
     def checked(self, observations: Any, batched: bool = False) -> np.ndarray:
-        """Observations as the networks take them: float32 (envs, observation_size)."""
-        array = np.asarray(observations, np.float32)
+        """Observations as the networks take them: (envs, observation_size)."""
+        array: np.ndarray = np.asarray(observations, self.dtype)
         if array.shape[-1:] != (self.observation_size,) or (batched and array.ndim != 2):
             raise refusal(f"The agent takes observations of shape (envs, {self.observation_size}), not {array.shape}.")
         return array
@@ -671,6 +722,58 @@ class Transitions(NamedTuple):
     next_observations: Any  # At an episode's end, its final observation and never the next one's first.
     terminated: Any
     truncated: Any
+
+
+def real_bounds(space: Any) -> np.ndarray:
+    """Which dimensions have both bounds. Envs also write "none" as their dtype's largest number, or as 1e20."""
+    endless = min(1e18, float(np.finfo(space.dtype).max))
+    return (space.low > -endless) & (space.high < endless)
+
+
+class ActionMap:
+    """Agents count choices from 0, and act within [-1, 1] wherever the env has bounds."""
+
+    def __init__(self, space: Any) -> None:
+        self.space = space
+        self.kind = "other"
+        self.size = 0
+        self.choices: tuple[int, ...] = ()
+        if isinstance(space, gym.spaces.Discrete):
+            self.kind = "discrete"
+            self.size = int(space.n)
+            self.start = space.start
+        elif isinstance(space, gym.spaces.Box) and space.dtype.kind == "f":
+            bounded = real_bounds(space)  # Any other dimension is passed on as it is.
+            self.kind = "bounded" if bounded.all() else "unbounded"
+            self.size = space.low.size
+            low = np.where(bounded, space.low, -1)
+            high = np.where(bounded, space.high, 1)
+            self.center = high / 2 + low / 2
+            self.scale = high / 2 - low / 2
+        elif isinstance(space, gym.spaces.Box):  # As Python's own integers, the differences can't overflow.
+            self.set_choices(space.high.astype(object) - space.low.astype(object) + 1, space.low)
+        elif isinstance(space, gym.spaces.MultiDiscrete):
+            self.set_choices(space.nvec, space.start)
+        elif isinstance(space, gym.spaces.MultiBinary):
+            self.set_choices(np.full(space.shape, 2), 0)
+        if "discrete" in self.kind:
+            require_few_choices(self.size, "The env's action")
+
+    def set_choices(self, counts: Any, start: Any) -> None:
+        self.kind = "multi_discrete"
+        self.choices = tuple(map(int, np.ravel(counts)))
+        self.size = len(self.choices) * max(self.choices)
+        self.start = start
+
+    def __call__(self, actions: np.ndarray) -> np.ndarray:
+        space = self.space
+        if self.kind == "discrete":
+            return (actions + self.start).astype(space.dtype)
+        actions = actions.reshape(len(actions), *space.shape)
+        if self.kind == "multi_discrete":
+            return (actions + self.start).astype(space.dtype)
+        require(all_finite(actions), "An action is not finite. Try a lower learning rate.")
+        return (self.center + self.scale * actions).clip(space.low, space.high).astype(space.dtype)
 
 
 class Tally:
@@ -747,22 +850,6 @@ def make_pool(env_id: str, seeds: list[int], options: dict[str, Any], atari: boo
     return pool
 
 
-def real_bounds(space: Any) -> np.ndarray:
-    """Which dimensions have both bounds. Envs also write "none" as their dtype's largest number, or as 1e20."""
-    endless = min(1e18, float(np.finfo(space.dtype).max))
-    return (space.low > -endless) & (space.high < endless)
-
-
-def describe_actions(space: gym.Space) -> tuple[int, str]:
-    """The size and the kind of the actions, as `Spaces` has them."""
-    if isinstance(space, gym.spaces.Discrete):
-        require_few_choices(int(space.n), "The env's action")
-        return int(space.n), "discrete"
-    if isinstance(space, gym.spaces.Box) and space.dtype.kind == "f":
-        return space.low.size, "bounded" if real_bounds(space).all() else "unbounded"
-    return 0, "other"
-
-
 class PoolState(NamedTuple):
     """What a compiled program carries from one step of the envs to the next."""
 
@@ -822,13 +909,13 @@ class Envs(contextlib.ExitStack):
             self.handle, _, _, self.pool_step = self.vector.xla()
         self.observation_space = self.vector.single_observation_space
         self.action_space = self.vector.single_action_space
-        action_size, action_kind = describe_actions(self.action_space)
-        fault = f"This script can't take {args.env_id}'s actions, {self.action_space}."
-        require(action_kind in ("discrete", "bounded"), fault)
+        actions = ActionMap(self.action_space)
+        fault = f"This script can't take {args.env_id}'s actions, {self.action_space}. Use ppo_jax.py."
+        require(actions.kind in ("discrete", "bounded"), fault)
         self.tally = Tally(count, args.log_info)
         self.advance_alone = jax.jit(self.advance)
         self.reset()
-        self.spaces = Spaces(self.observations.shape[1], action_size, action_kind)
+        self.spaces = Spaces(self.observations.shape[1], actions.size, actions.kind)
 
     @property
     def observations(self) -> np.ndarray:
@@ -901,8 +988,8 @@ def require_memory(size: int, what: str = "Replay", flag: str = "buffer_size") -
 
 def require_rollout_memory(args: Args, spaces: Spaces) -> None:
     """At the peak of an update, each observation is held about ten times over, and each output four times."""
-    numbers = 10 * spaces.observation_size + 4 * spaces.action_size
-    require_memory(4 * numbers * args.num_envs * args.num_steps, "A rollout", "num_steps")
+    step_bytes = 10 * spaces.observation_size * np.dtype(spaces.dtype).itemsize + 4 * spaces.action_size * 4
+    require_memory(step_bytes * args.num_envs * args.num_steps, "A rollout", "num_steps")
 
 
 class Logger(contextlib.ExitStack):
@@ -1262,11 +1349,18 @@ def play_episode(envs: Any, player: Agent, videos: Path | None) -> float:
                 return episodes[0]["charts/episodic_return"]
 
 
+def evaluation_args(args: Args) -> Args:
+    options = json.loads(args.env_kwargs) | json.loads(args.eval_env_kwargs)
+    return dataclasses.replace(args, env_kwargs=json.dumps(options))
+
+
 def play_episodes(script: Script, args: Args, agent: Agent, videos: Path | None) -> list[float]:
     """Episodes are played one after another in one env, so that short ones aren't favoured."""
     player = copy.copy(agent)
     player.generator = np.random.default_rng(derive_seeds(args.seed, "player"))  # Spares the training stream.
-    with script.envs_class(args, 1, "evaluation", args.eval_max_steps) as envs:
+    with script.envs_class(evaluation_args(args), 1, "evaluation", args.eval_max_steps) as envs:
+        fault = "The agent can't play the evaluation's env, which has other spaces than training's."
+        require(envs.spaces == getattr(agent, "spaces", envs.spaces), fault, "eval_env_kwargs")
         return [play_episode(envs, player, videos) for _ in range(args.eval_episodes)]
 
 

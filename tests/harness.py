@@ -222,3 +222,8 @@ def interrupted_run(script, at_step, probe=None, **flags):
 def child_environment(**variables):
     """For a child process that may import the probe envs."""
     return os.environ | {"PYTHONPATH": str(ROOT / "tests")} | variables
+
+
+def lab(name, **options):
+    """The flags for an env of lab_envs.py."""
+    return {"env_id": f"lab_envs:Lab/{name}-v0", "env_kwargs": options}

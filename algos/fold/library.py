@@ -74,6 +74,7 @@ def run_flags(words: set[str]) -> dict[str, Block]:
     lines = (PLUMBING / "run_flags.py").read_text("utf-8").split("\n")
     groups = {block.name: block.node for block in module_blocks("run_flags")}
     fields = {}
+    words = words | {f"no {word}" for word in WORDS - words}
     for group, needed in RUN_FLAGS.items():
         node = groups[group]
         if needed <= words and isinstance(node, ast.ClassDef):

@@ -19,7 +19,7 @@ import gymnasium as gym
 
 from .errors import explaining, refusal, require
 from .protocols import Args
-from .single_envs import find_env_spec, make_single_env, make_worker_env
+from .single_envs import EnvRecipe, find_env_spec
 
 
 def env_options(args: Args) -> dict[str, Any]:
@@ -70,21 +70,29 @@ def holding_back_ctrl_c() -> Iterator[None]:
         yield
 
 
+def info_keys(args: Args) -> tuple[str, ...]:
+    return (*args.log_info, "plainrl_own_reward") if args.env_wrappers else args.log_info
+
+
 def make_envs(args: Args, seeds: list[int]) -> Any:
     """A vector env with one env for each seed. Gymnasium's never resets by itself."""
     options = env_options(args)
     if args.env_backend == "envpool":
+        fault = "EnvPool's envs can't be wrapped. Use --env-backend gymnasium, or EnvPool's options in --env-kwargs."
+        require(not args.env_wrappers, fault, "env_wrappers", "env_backend")
         return make_pool(args.env_id, seeds, options)
     if args.capture_video and sys.platform == "linux":
         os.environ.setdefault("MUJOCO_GL", "egl")  # Needs no display.
-    if ":" in args.env_id:
+    if ":" in args.env_id or args.env_wrappers:
         sys.path.insert(0, str(Path.cwd()))
     try:
         spec = find_env_spec(args.env_id)
+        masked = getattr(args, "action_mask", False)
+        recipe = EnvRecipe(spec, options, args.env_wrappers, args.obs_keys, masked, info_keys(args))
         if args.env_backend == "gymnasium":
-            makers = [functools.partial(make_single_env, spec, options, seed) for seed in seeds]
+            makers = [functools.partial(recipe.make, seed) for seed in seeds]
             return gym.vector.SyncVectorEnv(makers, autoreset_mode="Disabled")
-        makers = [functools.partial(make_worker_env, spec, options, seed, args.log_info, os.getpid()) for seed in seeds]
+        makers = [functools.partial(recipe.make_for_worker, seed, os.getpid()) for seed in seeds]
         with holding_back_ctrl_c():  # Spawned, because a worker that is forked after JAX has started may deadlock.
             return gym.vector.AsyncVectorEnv(makers, autoreset_mode="Disabled", context="spawn")
     except (gym.error.Error, ModuleNotFoundError, TypeError) as error:

@@ -3,41 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import math
 from collections.abc import Callable
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
-from .backends import make_envs
+from .actions import ActionMap
+from .backends import info_keys, make_envs
 from .episodes import Tally
-from .errors import RunError, all_finite, refusal, require
-from .observations import Flattener
+from .errors import RunError, all_finite, notice, refusal, require
+from .observations import Flattener, dict_keys
 from .protocols import ACTION_KINDS, Args
-from .spaces import Spaces, Transitions, require_few_choices
+from .spaces import Transitions
 from .streams import derive_seeds, seeded_globals
-
-
-def real_bounds(space: Any) -> np.ndarray:
-    """Which dimensions have both bounds. Envs also write "none" as their dtype's largest number, or as 1e20."""
-    endless = min(1e18, float(np.finfo(space.dtype).max))
-    return (space.low > -endless) & (space.high < endless)
-
-
-def describe_actions(space: gym.Space) -> tuple[int, str]:
-    """The size and the kind of the actions, as `Spaces` has them."""
-    if isinstance(space, gym.spaces.Discrete):
-        require_few_choices(int(space.n), "The env's action")
-        return int(space.n), "discrete"
-    if isinstance(space, gym.spaces.Box) and space.dtype.kind == "f":
-        return space.low.size, "bounded" if real_bounds(space).all() else "unbounded"
-    return 0, "other"
+from .wrappers import offers_mask
 
 
 class FlatEnvs(contextlib.ExitStack):
-    """Any back end as one: flat float32 observations out, actions from 0 or in [-1, 1] in."""
+    """Any back end as one: observations out as `Spaces` describes them, actions from 0 or in [-1, 1] in."""
 
     action_kinds: tuple[str, ...]  # Those that the agent can take.
 
@@ -56,30 +42,31 @@ class FlatEnvs(contextlib.ExitStack):
         except BaseException:
             self.close()
             raise
+        if stream.startswith("training"):
+            self.point_out_flags()
 
     def open(self, seeds: list[int]) -> None:
         self.enter_context(seeded_globals(seeds[0]))
         self.vector = make_envs(self.args, seeds)
         self.callback(self.close_vector)
         self.observation_space = self.vector.single_observation_space
-        self.flattener = Flattener(self.observation_space)
         self.action_space = self.vector.single_action_space
-        action_size, action_kind = describe_actions(self.action_space)
-        self.check(action_kind)
-        self.spaces = Spaces(self.flattener.size, action_size, action_kind)
-        if action_kind != "discrete":  # An unbounded dimension is passed on as it is.
-            bounded = real_bounds(self.action_space)
-            low = np.where(bounded, self.action_space.low, -1)
-            high = np.where(bounded, self.action_space.high, 1)
-            self.action_center = high / 2 + low / 2
-            self.action_scale = high / 2 - low / 2
-        if self.pooled:
-            batch, _ = self.vector.reset()
-        elif self.in_workers:
-            batch, _ = self.ask_workers(self.vector.reset, seed=seeds)
-        else:
-            batch = [env.reset(seed=seed)[0] for env, seed in zip(self.vector.envs, seeds)]
-        self.observations = self.flatten(batch)
+        self.legal = ActionMap(self.action_space)
+        self.check(self.legal.kind)
+        # A script has these two flags only if its networks can obey them.
+        masked = getattr(self.args, "action_mask", False)
+        encoder = getattr(self.args, "encoder", "mlp")
+        self.flattener = Flattener(self.observation_space, self.legal, self.args.obs_keys, masked, encoder)
+        self.spaces = self.flattener.spaces
+        self.observations, self.first_notes = self.restart(np.ones(len(seeds), bool), seeds)
+
+    def point_out_flags(self) -> None:
+        """Say what the env offers that the flags leave unused."""
+        if self.flattener.pictures and getattr(self.args, "encoder", None) == "mlp":
+            notice(f"The env's {self.flattener.pictures[0]} is an image, and is flattened. --encoder cnn may suit it.")
+        offered = "action_mask" in dict_keys(self.observation_space) or any(self.first_notes["offers_mask"])
+        if offered and getattr(self.args, "action_mask", None) is False:
+            notice("The env offers an action mask, which is ignored. --action-mask obeys it.")
 
     def close_vector(self) -> None:
         # A worker that is dead, or still in a step, would make the vector env's own `close` fail or wait.
@@ -105,8 +92,8 @@ class FlatEnvs(contextlib.ExitStack):
 
     def check(self, action_kind: str) -> None:
         env_id = self.args.env_id
-        cures = {"discrete": "Use dqn.py or ppo.py", "bounded": "Use sac.py or ppo.py", "unbounded": "Use ppo.py"}
-        cure = cures.get(action_kind, "Wrap the env to make them Discrete or a Box of floats")
+        cures = {"discrete": "Use dqn.py or ppo.py", "bounded": "Use sac.py or ppo.py", "other": "Wrap the env"}
+        cure = cures.get(action_kind, "Use ppo.py")
         fault = f"This script can't take {env_id}'s actions, {self.action_space}. {cure}."
         require(action_kind in self.action_kinds, fault)
         filmable = self.pooled or "rgb_array" in self.vector.metadata.get("render_modes", [])
@@ -119,45 +106,44 @@ class FlatEnvs(contextlib.ExitStack):
 
     def flatten_outcomes(self, batch: Any, terminated: np.ndarray) -> np.ndarray:
         try:
-            return self.flatten(batch)
+            return self.flattener(batch, terminated)
         except RunError:
             if not isinstance(batch, list):
                 raise
         rows = [self.flattener.final(row) if over else self.flatten([row]) for row, over in zip(batch, terminated)]
         return np.concatenate(rows)
 
-    def legal(self, actions: np.ndarray) -> np.ndarray:
-        """The agent's actions in the env's own units."""
-        space = self.action_space
-        if self.spaces.action_kind == "discrete":
-            return (actions + space.start).astype(space.dtype)
-        require(all_finite(actions), "An action is not finite. Try a lower learning rate.")
-        actions = self.action_center + self.action_scale * actions.reshape(-1, *space.shape)
-        return actions.clip(space.low, space.high).astype(space.dtype)
-
     def advance(self, actions: np.ndarray) -> tuple[Any, ...]:
         """One step of the back end, with no reset. Each entry of the info holds a value for each env."""
         actions = self.legal(actions)
+        keys = info_keys(self.args)
         if self.pooled:
             return self.vector.step(actions)
         if self.in_workers:
             *outcome, info = self.ask_workers(self.vector.step, actions)
-            return *outcome, dict(zip(self.args.log_info, zip(*info["selected"])))
+            return *outcome, dict(zip(keys, zip(*info["selected"])))
         # The vector env's own `step` would cost a tenth of PPO's time.
         steps = [env.step(action) for env, action in zip(self.vector.envs, actions)]
         batch, rewards, terminated, truncated, infos = zip(*steps)
-        selected = {key: [info.get(key) for info in infos] for key in self.args.log_info}
+        selected = {key: [info.get(key) for info in infos] for key in keys}
         return list(batch), np.array(rewards), np.array(terminated), np.array(truncated), selected
 
-    def restart(self, ended: np.ndarray) -> np.ndarray:
-        """Reset the envs that have ended, and give their first observations."""
+    def restart(self, ended: np.ndarray, seeds: Any = None) -> tuple[np.ndarray, dict[str, Any]]:
+        """Reset the envs that have ended. Gives their first observations, and a list for each of the `reset_notes`."""
         indices = ended.nonzero()[0]
         if self.pooled:
-            return self.flatten(self.vector.reset(indices.astype(np.int32))[0])
+            batch, _ = self.vector.reset(indices.astype(np.int32))
+            return self.flatten(batch), {"offers_mask": [], "goes_on": []}
         if self.in_workers:
-            batch, _ = self.ask_workers(self.vector.reset, options={"reset_mask": ended})
-            return self.flatten(batch)[ended]
-        return self.flatten([self.vector.envs[index].reset()[0] for index in indices])
+            batch, notes = self.ask_workers(self.vector.reset, seed=seeds, options={"reset_mask": ended})
+            # The other envs' rows are those of their last step.
+            return self.flattener(batch, ~ended)[ended], {key: values[ended] for key, values in notes.items()}
+        envs = [self.vector.envs[index] for index in indices]
+        batch, infos = zip(*(env.reset(seed=seed) for env, seed in zip(envs, seeds or [None] * len(envs))))
+        # Looking for a mask is slow, and matters only at the start.
+        offers = [offers_mask(envs[0], infos[0])] if seeds else []
+        goes_on = [info.get("plainrl_goes_on") for info in infos]
+        return self.flatten(list(batch)), {"offers_mask": offers, "goes_on": goes_on}
 
     def step(self, actions: np.ndarray) -> tuple[Transitions, dict[int, dict[str, float]]]:
         """Step every env, then reset those that ended. Also gives their episodes' scalars, by env index."""
@@ -170,7 +156,7 @@ class FlatEnvs(contextlib.ExitStack):
     def step_and_restart(self, actions: np.ndarray) -> tuple[Transitions, dict[int, dict[str, float]]]:
         batch, rewards, terminated, truncated, info = self.advance(actions)
         require(all_finite(rewards), "The env gave a reward that is not finite.")
-        self.tally.add(rewards, info)
+        self.tally.add(np.array(info["plainrl_own_reward"]) if self.args.env_wrappers else rewards, info)
         if self.max_steps < math.inf:
             truncated = truncated | (self.tally.lengths >= self.max_steps)
         after = self.flatten_outcomes(batch, terminated)
@@ -179,7 +165,11 @@ class FlatEnvs(contextlib.ExitStack):
         indices = ended.nonzero()[0].tolist()
         self.observations = after.copy()
         if indices:
-            self.observations[ended] = self.restart(ended)
+            self.observations[ended], notes = self.restart(ended)
+            # A wrapper may end an episode, as at a lost life, and let the env's own go on.
+            going_on = itertools.compress(indices, notes["goes_on"])
+            unfinished = {index for index in going_on if self.tally.lengths[index] < self.max_steps}
+            indices = [index for index in indices if index not in unfinished]
         return transitions, {index: self.tally.close(index) for index in indices}
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import json
 import time
 from pathlib import Path
@@ -36,11 +37,18 @@ def play_episode(envs: Any, player: Agent, videos: Path | None) -> float:
                 return episodes[0]["charts/episodic_return"]
 
 
+def evaluation_args(args: Args) -> Args:
+    options = json.loads(args.env_kwargs) | json.loads(args.eval_env_kwargs)
+    return dataclasses.replace(args, env_kwargs=json.dumps(options))
+
+
 def play_episodes(script: Script, args: Args, agent: Agent, videos: Path | None) -> list[float]:
     """Episodes are played one after another in one env, so that short ones aren't favoured."""
     player = copy.copy(agent)
     player.generator = np.random.default_rng(derive_seeds(args.seed, "player"))  # Spares the training stream.
-    with script.envs_class(args, 1, "evaluation", args.eval_max_steps) as envs:
+    with script.envs_class(evaluation_args(args), 1, "evaluation", args.eval_max_steps) as envs:
+        fault = "The agent can't play the evaluation's env, which has other spaces than training's."
+        require(envs.spaces == getattr(agent, "spaces", envs.spaces), fault, "eval_env_kwargs")
         return [play_episode(envs, player, videos) for _ in range(args.eval_episodes)]
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import numpy as np
 
@@ -65,20 +65,22 @@ def check_flags(args: Args, positive: str = "", fractions: str = "", signed: str
         for number in value if isinstance(value, tuple | list) else [value]:
             if isinstance(number, int | float):
                 check_number(name, number, rules)
-    backends = get_args(bare_hints.get("env_backend"))
-    if backends:
-        fault = f"--env-backend is {args.env_backend}, but this script has only {', '.join(backends)}."
-        require(args.env_backend in backends, fault, "env_backend")
+    for name in {"env_backend", "encoder"} & bare_hints.keys():
+        if get_origin(bare_hints[name]) is Literal:
+            options = get_args(bare_hints[name])
+            fault = f"{as_flag(name)} is {getattr(args, name)}, but this script has only {', '.join(options)}."
+            require(getattr(args, name) in options, fault, name)
     check_env_flags(args)
 
 
 def check_env_flags(args: Args) -> None:
     fault = f"--env-id is {args.env_id}, but must look like Env-v0 or module:Env-v0."
     require(args.env_id.count(":") < 2, fault, "env_id")
-    fault = """--env-kwargs must be a JSON object, like '{"key": 1}'."""
-    with explaining(fault, ValueError, AttributeError, flags=("env_kwargs",)):
-        limit = json.loads(args.env_kwargs).get("max_episode_steps", 1)
-    fault = f"max_episode_steps is {limit!r}, but must be a whole number above 0."
-    require(type(limit) is int and limit > 0, fault, "env_kwargs")
+    for name in ("env_kwargs", "eval_env_kwargs"):
+        fault = as_flag(name) + """ must be a JSON object, like '{"key": 1}'."""
+        with explaining(fault, ValueError, AttributeError, flags=(name,)):
+            limit = json.loads(getattr(args, name, "{}")).get("max_episode_steps", 1)
+        fault = f"max_episode_steps is {limit!r}, but must be a whole number above 0."
+        require(type(limit) is int and limit > 0, fault, name)
     fault = "--capture-video films an evaluation: raise --eval-episodes."
     require(args.eval_episodes or not args.capture_video, fault, "capture_video", "eval_episodes")

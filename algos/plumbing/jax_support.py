@@ -49,10 +49,10 @@ def to_device(values: Sequence[Any]) -> list[Array]:
     return unpack(jax.device_put(packed), layout)
 
 
-def scan_updates(step: Callable[..., Any], carry: Any, inputs: Any) -> Any:
-    """`lax.scan`, unrolled on a CPU. There, XLA takes ten times as long over a convolution's gradient in a loop."""
+def scan_updates(step: Callable[..., Any], carry: Any, inputs: Any, images: Any = True) -> Any:
+    """`lax.scan`, unrolled for images on a CPU. There, a convolution's gradient takes ten times as long in a loop."""
     # 0 unrolls it all. `True` would leave a loop around a single step.
-    unroll = 0 if jax.devices()[0].platform == "cpu" else 1
+    unroll = 0 if images and jax.devices()[0].platform == "cpu" else 1
     return jax.lax.scan(step, carry, inputs, unroll=unroll)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from pathlib import Path
 
+import numpy as np
 import psutil
 
 from .errors import require
@@ -38,5 +39,5 @@ def require_memory(size: int, what: str = "Replay", flag: str = "buffer_size") -
 
 def require_rollout_memory(args: Args, spaces: Spaces) -> None:
     """At the peak of an update, each observation is held about ten times over, and each output four times."""
-    numbers = 10 * spaces.observation_size + 4 * spaces.action_size
-    require_memory(4 * numbers * args.num_envs * args.num_steps, "A rollout", "num_steps")
+    step_bytes = 10 * spaces.observation_size * np.dtype(spaces.dtype).itemsize + 4 * spaces.action_size * 4
+    require_memory(step_bytes * args.num_envs * args.num_steps, "A rollout", "num_steps")

@@ -11,7 +11,7 @@ import numpy as np
 Args = Any
 
 SCRIPT_NAME: str | None = None  # Without one, run folders are told apart by their flags alone.
-ACTION_KINDS: tuple[str, ...] = ("discrete", "bounded", "unbounded")
+ACTION_KINDS: tuple[str, ...] = ("discrete", "multi_discrete", "bounded", "unbounded")
 
 
 class Agent(Protocol):

@@ -21,11 +21,15 @@ class ReplayBuffer:
         self.batch_size = args.batch_size
         self.added = 0
         self.generator = np.random.default_rng(derive_seeds(args.seed, "replay"))
-        observation = np.dtype((np.float32, (spaces.observation_size,)))
+        observation, other_bytes = self.observation_layout(args, spaces)
         action = np.dtype(np.int64 if spaces.action_kind == "discrete" else (np.float32, (spaces.action_size,)))
         layout = Transitions(observation, action, np.dtype(np.float32), observation, np.dtype(bool), np.dtype(bool))
-        require_memory(self.capacity * sum(dtype.itemsize for dtype in layout))
+        require_memory(self.capacity * sum(dtype.itemsize for dtype in layout) + other_bytes)
         self.fields = [np.zeros(self.capacity, dtype) for dtype in layout]
+
+    def observation_layout(self, args: Args, spaces: Spaces) -> tuple[np.dtype, int]:
+        """How a slot holds an observation, and the bytes that all of them need outside their slots."""
+        return np.dtype((spaces.dtype, (spaces.observation_size,))), 0
 
     def add(self, transitions: Transitions) -> None:
         start = self.added % self.capacity
@@ -39,6 +43,9 @@ class ReplayBuffer:
     def sample(self, batch_count: int) -> Transitions:
         """Independent batches, drawn with replacement. Each field is (batch_count, batch_size, ...)."""
         slots = self.generator.integers(min(self.added, self.capacity), size=(batch_count, self.batch_size))
+        return self.gather(slots)
+
+    def gather(self, slots: np.ndarray) -> Transitions:
         return Transitions(*(field.take(slots, axis=0) for field in self.fields))
 
     def state(self) -> dict[str, Any]:

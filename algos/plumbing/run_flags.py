@@ -49,3 +49,12 @@ class AtariTorchFlags:
 
 class CompileFlags:
     compile: bool = False  # Compile the update, with CUDA graphs on a GPU
+
+
+class LaterFlags:  # These come last, so that the older flags keep their places.
+    eval_env_kwargs: str = "{}"  # JSON laid over --env-kwargs in evaluation, as for levels that training never saw
+
+
+class OwnEnvFlags:
+    env_wrappers: tuple[str, ...] = ()  # Innermost first, each as module:Name or 'module:Name={"key": 1}'
+    obs_keys: tuple[str, ...] = ()  # The parts of a Dict observation that the agent sees (default: all)

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import copy
 import importlib
+import importlib.metadata
 import os
 import signal
 import traceback
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
 
+from .actions import ActionMap
 from .errors import RunError, refusal, require
-from .observations import Flattener
+from .observations import Flattener, chosen_keys, dict_keys
 from .streams import seed_globals
+from .wrappers import ChosenKeys, MaskInObservation, WrappedEnv, offers_mask
 
 
 def find_env_spec(env_id: str) -> Any:
@@ -25,6 +28,9 @@ def find_env_spec(env_id: str) -> Any:
         importlib.import_module(module)
     registration = gym.envs.registration
     namespace, base, version = registration.parse_env_id(name)
+    if namespace and not any(spec.namespace == namespace for spec in gym.registry.values()):
+        for plugin in importlib.metadata.entry_points(group="gymnasium.envs", name=namespace):
+            plugin.load()()  # MinAtar, for one, still expects Gymnasium to do this.
     if version is None:
         version = registration.find_highest_version(namespace, base)
     spec = gym.spec(registration.get_env_id(namespace, base, version))
@@ -85,20 +91,62 @@ class SelectInfo(gym.Wrapper):
         return *outcome, {"selected": [info.get(key) for key in self.keys]}
 
 
+class EnvRecipe(NamedTuple):
+    """All that is needed to make an env. A worker gets this, because it may be unable to import the script's Args."""
+
+    spec: Any
+    options: dict[str, Any]
+    wrappers: Sequence[str]
+    obs_keys: Sequence[str]
+    masked: bool
+    info_keys: Sequence[str]
+
+    def make(self, seed: int) -> gym.Env:
+        env = gym.make(self.spec, **self.options)
+        for offset, name in enumerate(("observation_space", "action_space")):  # Many an env samples its own spaces.
+            if isinstance(getattr(type(env.unwrapped), name, None), gym.Space):  # Its instances would share a stream.
+                setattr(env.unwrapped, name, copy.deepcopy(getattr(env.unwrapped, name)))
+            getattr(env, name).seed(2 * seed + offset + 1)
+        if self.wrappers:
+            env = WrappedEnv(env, self.wrappers)
+        if self.masked and "action_mask" not in dict_keys(env.observation_space):
+            chosen_keys(env.observation_space, self.obs_keys)  # Refuses a wrong key before the mask joins them.
+            env = MaskInObservation(env)
+        if self.obs_keys:
+            env = ChosenKeys(env, [*self.obs_keys, "action_mask"] if self.masked else self.obs_keys)
+        return CheckedEnv(env)
+
+    def make_for_worker(self, seed: int, parent: int) -> gym.Env:
+        if os.getpid() != parent:  # The vector env also makes one in the parent, to learn the spaces.
+            # Ctrl-C reaches the whole process group, but it is for the parent to say when the workers end.
+            signal.signal(signal.SIGINT, lambda number, frame: None)
+            if os.name == "posix":
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+            seed_globals(seed)
+        return WorkerEnv(SelectInfo(self.make(seed), self.info_keys))
+
+
+def reset_notes(env: gym.Env, info: dict[str, Any]) -> dict[str, bool]:
+    """What the plumbing needs to know of a reset."""
+    return {"offers_mask": offers_mask(env, info), "goes_on": info.get("plainrl_goes_on", False)}
+
+
 class WorkerEnv(gym.Wrapper):
     """Checks observations before they go through shared memory. A refusal travels in the info, to stay one line."""
 
     def __init__(self, env: gym.Env) -> None:
         super().__init__(env)
-        self.flattener = Flattener(env.observation_space)
+        self.flattener = Flattener(env.observation_space, ActionMap(env.action_space))
+        self.stand_in = gym.vector.utils.create_empty_array(env.observation_space)
 
     def reset(self, **options: Any) -> Any:
         try:
-            observation, _ = self.env.reset(**options)
+            observation, info = self.env.reset(**options)
             self.flattener([observation])
         except RunError as error:
-            return self.observation_space.sample(), {"refusal": str(error)}
-        return observation, {}
+            return self.stand_in, {"refusal": str(error)}
+        self.stand_in = observation
+        return observation, reset_notes(self.env, info)
 
     def step(self, action: Any) -> Any:
         terminated = False
@@ -106,26 +154,7 @@ class WorkerEnv(gym.Wrapper):
             observation, reward, terminated, truncated, info = self.env.step(action)
             self.flattener([observation])
         except RunError as error:
-            observation = self.observation_space.sample()
+            observation = self.stand_in
             if not terminated:  # After termination, any observation will do.
                 return observation, 0.0, False, False, {"refusal": str(error)}
         return observation, reward, terminated, truncated, info
-
-
-def make_single_env(spec: Any, options: dict[str, Any], seed: int) -> gym.Env:
-    env = gym.make(spec, **options)
-    for offset, name in enumerate(("observation_space", "action_space")):  # Many an env samples its own spaces.
-        if isinstance(getattr(type(env.unwrapped), name, None), gym.Space):  # All its instances would share a stream.
-            setattr(env.unwrapped, name, copy.deepcopy(getattr(env.unwrapped, name)))
-        getattr(env, name).seed(2 * seed + offset + 1)
-    return CheckedEnv(env)
-
-
-def make_worker_env(spec: Any, options: dict[str, Any], seed: int, keys: Sequence[str], parent: int) -> gym.Env:
-    if os.getpid() != parent:  # The vector env also makes one in the parent, to learn the spaces.
-        # Ctrl-C reaches the whole process group, but it is for the parent to say when the workers end.
-        signal.signal(signal.SIGINT, lambda number, frame: None)
-        if os.name == "posix":
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
-        seed_globals(seed)
-    return WorkerEnv(SelectInfo(make_single_env(spec, options, seed), keys))

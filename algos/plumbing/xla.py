@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from .actions import ActionMap
 from .backends import env_options, make_pool
 from .compiled_rollouts import PoolState, Report, tally_rollout
-from .envs import describe_actions
 from .episodes import Tally
 from .errors import all_finite, explaining, require
 from .jax_support import dispatch_directly
@@ -47,13 +47,13 @@ class Envs(contextlib.ExitStack):
             self.handle, _, _, self.pool_step = self.vector.xla()
         self.observation_space = self.vector.single_observation_space
         self.action_space = self.vector.single_action_space
-        action_size, action_kind = describe_actions(self.action_space)
-        fault = f"This script can't take {args.env_id}'s actions, {self.action_space}."
-        require(action_kind in ("discrete", "bounded"), fault)
+        actions = ActionMap(self.action_space)
+        fault = f"This script can't take {args.env_id}'s actions, {self.action_space}. Use ppo_jax.py."
+        require(actions.kind in ("discrete", "bounded"), fault)
         self.tally = Tally(count, args.log_info)
         self.advance_alone = jax.jit(self.advance)
         self.reset()
-        self.spaces = Spaces(self.observations.shape[1], action_size, action_kind)
+        self.spaces = Spaces(self.observations.shape[1], actions.size, actions.kind)
 
     @property
     def observations(self) -> np.ndarray:

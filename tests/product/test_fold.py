@@ -84,7 +84,7 @@ def test_equal_names_above_the_fold_have_equal_text():
         found = sections(script)
         # A network's class depends on what it sees, and Samples on whether resets are masked.
         shared = [(script.jax, block) for block in found["Maths"].values()]
-        shared += [((script.jax, script.facts.envs), block) for block in found["Networks"].values()]
+        shared += [((script.jax, script.facts.envs, script.xla), block) for block in found["Networks"].values()]
         shared += [((script.jax, script.xla), block) for block in found["Data"].values()]
         shared.append((frozenset([script, script.twin]), found["Training"]["train"]))
         for group, block in shared:
@@ -116,7 +116,9 @@ def test_the_upper_half_is_in_reading_order_and_all_of_it_is_used(script):
     source = script.path.read_text()
     assert {name for section in found.values() for name in section} <= names_used(source)
     outside = source.replace(found["Flags"]["Args"].text, "")
-    unread = {field.name for field in dataclasses.fields(script.Args)} - set(re.findall(r"args\.(\w+)", outside))
+    unread = {field.name for field in dataclasses.fields(script.Args)} - set(
+        re.findall(r'args(?:\.|, ")(\w+)', outside)
+    )
     assert unread <= (set() if script.general else {"env_backend"})  # There, it lets a suite name EnvPool for all.
 
 
