@@ -104,6 +104,9 @@ def project_distribution(probabilities: Tensor, returns: Tensor, v_min: float, v
     """
     gaps = probabilities.shape[-1] - 1
     positions = ((returns - v_min) * (gaps / (v_max - v_min))).clip(0, gaps)
+    if not positions.is_cpu:  # A GPU's scatter_add sums in any order, so equal seeds would part.
+        distances = abs(positions[..., None] - torch.arange(gaps + 1, device=positions.device))
+        return (probabilities[..., None] * (1 - distances).clip(min=0)).sum(-2)
     below = positions.long().clip(max=gaps - 1)
     upper_masses = probabilities * (positions - below)
     projected = torch.zeros_like(probabilities).scatter_add(-1, below, probabilities - upper_masses)

@@ -10,13 +10,22 @@ import pytest
 pytest.register_assert_rewrite("harness")
 
 
+def configure_jax(name, value):
+    """For this process, where JAX has already read the environment, and for its children."""
+    jax.config.update(name, value)
+    os.environ[name.upper()] = str(value)
+
+
 def pytest_configure(config):
     gc.set_threshold(50_000)  # With torch and JAX loaded, each full collection has many objects to visit.
     # Many tests compile the same few programs. Workers and child processes inherit this cache.
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        cache = os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="plainrl-jax-")
-        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+        cache = tempfile.mkdtemp(prefix="plainrl-jax-")
+        configure_jax("jax_compilation_cache_dir", cache)
+        configure_jax("jax_persistent_cache_min_compile_time_secs", 0)
         config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+    if config.option.markexpr != "gpu":  # The other tests' tolerances are a CPU's.
+        configure_jax("jax_platforms", "cpu")
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Workers share a GPU, if there is one.
     # The networks here are tiny, so compiling costs more than running, and a second thread only gets in the way.
     flags = "--xla_backend_optimization_level=1 --xla_cpu_multi_thread_eigen=false"

@@ -108,7 +108,8 @@ class Script:
     def forward(self, agent, network, *inputs, method="__call__"):
         module = getattr(agent, network)
         module = module.bind(agent.learner[network]) if self.jax else module
-        return to_numpy(getattr(module, method)(*map(self.array, inputs)))
+        arrays = [self.array(value) if self.jax else self.array(value).to(agent.device) for value in inputs]
+        return to_numpy(getattr(module, method)(*arrays))
 
     def values(self, agent, observations):
         """What the agent expects from each observation: V for PPO, else Q of the greedy action."""

@@ -14,7 +14,7 @@ from .errors import require
 class PoolState(NamedTuple):
     """What a compiled program carries from one step of the envs to the next."""
 
-    handle: Array  # EnvPool's token. Passing it on keeps the steps in order.
+    handle: Any  # EnvPool's token, with Atari's lives beside it. Passing it on keeps the steps in order.
     observations: Array
     ended: Array  # EnvPool will ignore these envs' next actions, and reset them instead.
 

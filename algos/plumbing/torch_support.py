@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -68,11 +69,14 @@ def clear_gradients(optimizer: torch.optim.Optimizer) -> None:
 
 def clip_gradients(optimizer: torch.optim.Optimizer, max_norm: float) -> None:
     """As nn.utils.clip_grad_norm_, in a third of the time for a small network."""
-    gradients = [weight.grad for weight in optimized_weights(optimizer) if weight.grad is not None]
-    norm = torch.linalg.vector_norm(torch.cat([gradient.flatten() for gradient in gradients]))
+    pairs = [(weight, weight.grad) for weight in optimized_weights(optimizer) if weight.grad is not None]
+    norm = torch.linalg.vector_norm(torch.cat([gradient.flatten() for _, gradient in pairs]))
     factor = max_norm / norm.clip(min=max_norm)
-    for gradient in gradients:
-        gradient.mul_(factor)
+    for weight, gradient in pairs:
+        if torch.compiler.is_compiling():  # A graph that writes into its inputs may be denied CUDA graphs.
+            weight.grad = gradient * factor
+        else:
+            gradient.mul_(factor)
 
 
 def minimize(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
@@ -82,9 +86,20 @@ def minimize(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
 
 
 def compile_step(function: Callable[..., dict[str, Tensor]]) -> Callable[..., dict[str, Tensor]]:
+    """Compile a method of an agent, with the steps of that agent's optimisers."""
     compiled = torch.compile(function, mode="reduce-overhead")
+    agent = getattr(function, "__self__", function)
+
+    @functools.cache  # At the first step, because an optimiser may be made after the step is.
+    def unfuse_optimizers() -> None:
+        """torch never traces a fused optimiser. The compiler fuses a plain one by itself."""
+        for part in vars(agent).values():
+            for group in part.param_groups if isinstance(part, torch.optim.Optimizer) else ():
+                if group.get("fused"):
+                    group["fused"] = False
 
     def step(*inputs: Any) -> dict[str, Tensor]:
+        unfuse_optimizers()
         torch.compiler.cudagraph_mark_step_begin()
         # The next replay of a CUDA graph writes over its outputs.
         return {tag: value.clone() for tag, value in compiled(*inputs).items()}

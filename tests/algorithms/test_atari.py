@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 pytestmark = pytest.mark.convolutions
 DQN = Script("dqn_atari")
+XLA = Script("ppo_atari_xla_jax")
 
 
 def watch_the_console(script, monkeypatch):
@@ -70,6 +71,51 @@ def test_a_timed_out_game_doesnt_leak_into_the_next():
     assert lengths == [(60 * game + 58 + env, 30) for game in range(5) for env in range(2)]
 
 
+# RoadRunner ends a moment after it takes the last spare life. This many no-ops often outlast that moment.
+ROAD_RUNNER = {"noop_max": 120, "frame_skip": 8}
+
+
+def lengths_by_lives(lives):
+    """The lengths of one env's finished games. A player this poor wins no life, so more lives mean a new game."""
+    return np.diff([0, *(np.diff(lives) > 0).nonzero()[0] + 1]).tolist()
+
+
+@pytest.mark.smoke
+@pytest.mark.parametrize(("script", "stack"), [(DQN, 4), (DQN, 1), (XLA, 4)], ids=["plain", "one frame", "xla"])
+def test_a_game_that_ends_in_the_no_ops_after_a_lost_life_is_logged_alone(script, stack):
+    options = ROAD_RUNNER | {"stack_num": stack}
+    args = script.args(env_id="RoadRunner-v5", env_kwargs=options, seed=3, log_info=("lives", "elapsed_step"))
+    games = []
+    with script.Envs(args, 1, "test") as envs:
+        for actions in np.random.default_rng(0).integers(18, size=(160, 1)):
+            games += envs.step(actions)[1].values()
+    # Each game's clock counts its own steps alone, and each last life is either played out or lost in the no-ops.
+    lengths = [game["charts/episodic_length"] for game in games]
+    assert lengths == [game["info_last/elapsed_step"] for game in games]
+    assert {game["info_last/lives"] for game in games} == {0, 1}
+    assert len(games) == 4
+
+
+def test_compiled_rollouts_of_any_length_log_each_game_that_ends_in_a_reset_step():
+    args = XLA.args(env_id="RoadRunner-v5", env_kwargs=ROAD_RUNNER, log_info=("lives",))
+    with XLA.Envs(args, 2, "test") as envs:
+        reports = []
+        for actions in np.random.default_rng(0).integers(18, size=(120, 2)):
+            envs.state, _, report = envs.advance_alone(envs.state, actions)
+            reports.append(XLA.module.jax.device_get(report))
+    real, lives = np.array([(report.real, report.info["lives"]) for report in reports]).transpose(1, 2, 0)
+    expected = sorted(length for env in (0, 1) for length in lengths_by_lives(lives[env][real[env] == 1]))
+    assert len(expected) >= 4
+    for num_steps in (1, 2, 7, 120):
+        envs.tally, lengths = XLA.Tally(2, ["lives"]), []
+        for start in range(0, 120, num_steps):
+            rollout = XLA.module.jax.tree.map(lambda *rows: np.array(rows), *reports[start : start + num_steps])
+            games = envs.episodes(rollout)
+            assert set(games) <= set(range(rollout.real.sum()))
+            lengths += [game["charts/episodic_length"] for game in games.values()]
+        assert sorted(lengths) == expected
+
+
 def test_each_form_of_id_has_its_own_sticky_actions_which_the_run_records(monkeypatch):
     pools = spy(monkeypatch, DQN.module, "make_pool")
     for env_id, sticky in {"Breakout-v5": 0, "BreakoutNoFrameskip-v4": 0, "ALE/Breakout-v5": 0.25}.items():
@@ -101,6 +147,17 @@ def test_the_default_preprocessing_is_the_standard_one():
         (DQN, {"env_kwargs": {"gray_scale": False}}, "grey frames only"),
         (DQN, {"env_kwargs": {"img_width": 35}}, "36 x 36"),
         (DQN, {"env_kwargs": {"frameskip": 2}}, "frameskip"),
+        # EnvPool would crash, hang or play nonsense on each of these.
+        (DQN, {"env_kwargs": {"noop_max": 0}}, "noop_max in --env-kwargs is 0.* 1 or more"),
+        (XLA, {"env_kwargs": {"noop_max": -1}}, "noop_max"),
+        (DQN, {"env_kwargs": {"stack_num": 0}}, "stack_num"),
+        (DQN, {"env_kwargs": {"frame_skip": 0}}, "frame_skip"),
+        (DQN, {"env_kwargs": {"img_height": 0}}, "img_height"),
+        (DQN, {"env_kwargs": {"img_height": "84"}}, "whole number"),
+        (DQN, {"env_kwargs": {"repeat_action_probability": 25}}, "from 0 to 1"),
+        (DQN, {"env_kwargs": {"task": "nothing"}}, "drop task"),
+        (DQN, {"env_kwargs": {"batch_size": 1}}, "drop batch_size"),
+        (PPO, {"env_backend": "envpool", "env_kwargs": {"num_threads": -1}}, "num_threads"),
     ],
     ids=lambda value: getattr(value, "name", str(value)),
 )

@@ -25,13 +25,26 @@ def test_compile_changes_no_number_and_follows_the_schedule_without_recompiling(
     flags = {"total_timesteps": 160, "num_envs": 8, **script.known({"num_steps": 4, "tau": 0.1})}
     eager = repeatable_curves(script.run(**flags)["run_dir"])
     calls = after_updates(script, monkeypatch, 3, lambda: torch.compiler.set_stance("fail_on_recompile"))
-    graphs = []
+    graphs, written = [], []
 
     def backend(graph, _inputs):  # Tracing is what the script's code can break. Inductor would add minutes.
-        graphs.append(graph)
-        return graph
+        graphs.append(graph.code)
 
-    if script.name != "dqn":  # Tracing Adam takes most of the time, and it is the same in every script.
+        def run(*inputs):
+            # A CUDA graph may write only into tensors that stay where they are, as weights and moments do.
+            moving = [tensor for tensor in inputs if isinstance(tensor, torch.Tensor) and not stays_in_place(tensor)]
+            versions = [tensor._version for tensor in moving]
+            outputs = graph(*inputs)
+            written.extend(tensor.shape for tensor, old in zip(moving, versions) if tensor._version != old)
+            return outputs
+
+        return run
+
+    def stays_in_place(tensor):
+        return isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "_dynamo_static_input_type")
+
+    traces_adam = script.name == "dqn"  # That takes most of the time, and it is the same in every script.
+    if not traces_adam:
         monkeypatch.setattr(torch.optim.Adam, "step", torch.compiler.disable(torch.optim.Adam.step))
     original = torch.compile
     monkeypatch.setattr(torch, "compile", lambda function, mode: original(function, backend=backend))
@@ -41,6 +54,8 @@ def test_compile_changes_no_number_and_follows_the_schedule_without_recompiling(
     finally:
         torch.compiler.set_stance("default")
     assert len(calls) > 3 and graphs
+    assert written == []
+    assert not traces_adam or any("exp_avg_sq" in code and "addcdiv_" in code for code in graphs)
     assert eager.keys() == compiled.keys()
     for tag in eager:
         assert_allclose(heights(compiled[tag]), heights(eager[tag]), rtol=1e-3, atol=1e-5, err_msg=tag)

@@ -1,10 +1,12 @@
 """What can be checked of the GPU path without a GPU. test_gpu.py has the rest."""
 
 import itertools
+import subprocess
+import sys
 
 import numpy as np
 import pytest
-from harness import PPO, for_scripts, spy, to_numpy
+from harness import PPO, for_scripts, named, spy, to_numpy
 from numpy.testing import assert_array_equal
 
 
@@ -21,6 +23,22 @@ def test_arrays_come_through_a_packed_transfer_unchanged(script, monkeypatch):
     for found, array in zip(map(to_numpy, moved), arrays, strict=True):
         assert found.dtype == (np.int32 if script.jax and array.dtype == int else array.dtype)
         assert_array_equal(found, array)
+
+
+@named("dqn_jax", "ppo_xla_jax", "ppo_atari_xla_jax")
+def test_jax_is_told_to_dispatch_directly_before_its_back_end_starts(script):
+    # JAX reads the flag once, as the back end starts, so this needs a new process. It can end there.
+    code = f"""
+import os, jax
+from plainrl import {script.name} as script
+
+def start_back_end():
+    os._exit(7 + jax.config.read("jax_cpu_enable_async_dispatch"))
+
+jax._src.xla_bridge.register_backend_factory("cpu", start_back_end)
+script.main({script.command(num_envs=1, num_minibatches=1) if script.xla else script.command()})
+"""
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 7
 
 
 def move_fake_module(network, device):

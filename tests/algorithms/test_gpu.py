@@ -21,11 +21,13 @@ every_path = pytest.mark.parametrize(
 @pytest.fixture(autouse=True)
 def in_full_precision_on_the_gpu(script, monkeypatch):
     if script.jax:
-        assert script.module.jax.default_backend() == "gpu", "JAX sees no GPU. Install the cuda extra."
+        if script.module.jax.default_backend() != "gpu":
+            pytest.skip("JAX sees no GPU: it needs the cuda extra, and pytest -m gpu. See docs/gpu.md")
         with script.module.jax.default_matmul_precision("highest"):
             yield
     else:
-        assert script.torch.cuda.is_available(), "torch sees no GPU."
+        if not script.torch.cuda.is_available():
+            pytest.skip("torch sees no GPU: it needs a CUDA build, and a driver for it. See docs/gpu.md")
         monkeypatch.setattr(script.torch.backends.cudnn, "allow_tf32", False)
         script.torch.compiler.reset()
         yield
@@ -43,6 +45,12 @@ def test_the_gpu_gives_the_cpus_curves(script, flags):
     assert found.keys() == expected.keys()
     for tag in found:
         assert_allclose(found[tag], expected[tag], rtol=5e-3, atol=1e-4, err_msg=tag)
+
+
+@pytest.mark.parametrize("script", [script for script in SCRIPTS if not script.jax], ids=lambda script: script.name)
+def test_equal_seeds_give_equal_runs_on_the_gpu(script):
+    first, second = (repeatable_curves(script.run(total_timesteps=256, cuda=True)["run_dir"]) for _ in range(2))
+    assert first == second
 
 
 @every_path

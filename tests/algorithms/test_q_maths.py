@@ -77,6 +77,11 @@ def test_projection_keeps_the_mass_and_the_clipped_mean(script, count, v_min, v_
     nearness = (1 - abs(clipped[:, :, None] - atoms) / (atoms[1] - atoms[0])).clip(0, 1)  # The paper's equation 7.
     assert_allclose(found, np.einsum("bj,bji->bi", probabilities, nearness), atol=1e-5)
 
+    if not script.jax:  # On a GPU, torch takes another path to the same numbers.
+        elsewhere = type("Elsewhere", (script.torch.Tensor,), {"is_cpu": False, "scatter_add": None})
+        inputs = (script.array(array).as_subclass(elsewhere) for array in (probabilities, returns))
+        assert_allclose(script.maths("project_distribution", *inputs, v_min, v_max), found, atol=1e-6)
+
 
 @defining("cross_entropy")
 def test_cross_entropy_is_exact_for_tiny_probabilities(script):
