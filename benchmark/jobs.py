@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import os
 import shlex
+import signal
 import subprocess
 import sys
 import textwrap
@@ -16,6 +17,9 @@ import psutil
 
 from plainrl.benchmark.folders import FAILURE, LOG, RESULT, STATUS, has_sound_config, log_tail, read_json_or_nothing
 from plainrl.benchmark.progress import recorded_error
+
+# How a run ends on SIGTERM: having saved, or at once if it is still starting or is a script of version 0.1.
+STOPPED_STATUSES = (128 + signal.SIGTERM, -signal.SIGTERM)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,15 +89,29 @@ class Job:
             finally:
                 if process.poll() is None:
                     kill_family(process)
-                elif not self.finished:
+                elif not self.finished and process.returncode not in STOPPED_STATUSES:
                     (self.folder / FAILURE).write_text(str(process.returncode))
 
 
-def kill_family(process: subprocess.Popen[bytes]) -> None:
-    """A script needs no warning: it loses only the steps since its last checkpoint."""
-    parent = psutil.Process(process.pid)
-    parent.suspend()  # So that it starts no new child after they are listed.
-    for member in [*parent.children(recursive=True), parent]:
+def kill_all(members: list[psutil.Process]) -> None:
+    for member in members:
         with contextlib.suppress(psutil.NoSuchProcess):
             member.kill()
+
+
+def kill_family(process: subprocess.Popen[bytes]) -> None:
+    parent = psutil.Process(process.pid)
+    parent.suspend()  # So that it starts no new child after they are listed.
+    kill_all([*parent.children(recursive=True), parent])
     process.wait()
+
+
+@contextlib.contextmanager
+def ask_to_stop(process: subprocess.Popen[bytes]) -> Iterator[None]:
+    """Sends SIGTERM, for the block to wait on. After it, any process that the run's envs have left is killed."""
+    children = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
+    process.terminate()
+    try:
+        yield
+    finally:
+        kill_all(children)

@@ -5,11 +5,9 @@ import contextlib
 import os
 import re
 import shutil
-import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import filelock
@@ -17,12 +15,12 @@ import psutil
 from tqdm import tqdm
 
 from plainrl.benchmark.folders import LOG
-from plainrl.benchmark.jobs import Job
+from plainrl.benchmark.jobs import Job, ask_to_stop
 from plainrl.benchmark.progress import Progress
+from plainrl.plumbing.signals import STOP_REQUESTS, deferring_signals
 
 CAN_PIN = hasattr(psutil.Process, "cpu_affinity")  # macOS can't.
 WORKERS_FOR_EACH_GPU = 4  # Every worker holds a CUDA context, so one for each core could fill the card.
-STOP_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP")  # By name, because Windows has no SIGHUP.
 
 
 class Share(NamedTuple):
@@ -77,26 +75,11 @@ def choose_shares(workers: int | None, job_count: int) -> list[Share]:
     return share_out(cores, gpus, min(workers, job_count))
 
 
-@contextlib.contextmanager
-def noting_stop_signals() -> Iterator[list[int]]:
-    """An exception could strike between a process's start and its being noted, and leave it behind."""
-    received: list[int] = []
-    with contextlib.ExitStack() as stack:
-        for number in signal.Signals:
-            # A signal that is ignored, as under nohup, stays so.
-            if number.name in STOP_SIGNALS and signal.getsignal(number) != signal.SIG_IGN:
-                previous = signal.signal(number, lambda caught, _: received.append(caught))
-                stack.callback(signal.signal, number, previous)
-        yield received
-    if received:
-        raise KeyboardInterrupt
-
-
 def start(job: Job, share: Share) -> Active | None:
     """None if another process has the run, or has finished it meanwhile."""
     with contextlib.suppress(filelock.Timeout), contextlib.ExitStack() as stack:
         if not job.finished:
-            # In a session of its own, a run doesn't see the terminal's Ctrl-C and end as if it had failed.
+            # In a session of its own, a run is stopped by the sweep alone, and not by the terminal too.
             process = stack.enter_context(job.running(share.variables(), start_new_session=True))
             if CAN_PIN:
                 psutil.Process(process.pid).cpu_affinity(share.cores)
@@ -115,13 +98,26 @@ def progress_bar(job_count: int) -> tqdm:
     )
 
 
+def stop_runs(runs: list[Active], bar: tqdm) -> None:
+    """Has the runs save and end. A second Ctrl-C cuts the wait short."""
+    with contextlib.ExitStack() as stack:
+        for run in runs:
+            stack.enter_context(ask_to_stop(run.process))
+        with contextlib.suppress(OSError):  # The terminal may be gone, and the runs must still get their time.
+            bar.close()
+            print("Stopping when the runs have saved. Ctrl-C again kills them.", file=sys.stderr)
+        for run in runs:
+            run.process.wait()
+
+
 def run_locally(jobs: list[Job], workers: int | None) -> None:
     shares = choose_shares(workers, len(jobs))
     waiting = collections.deque(jobs)
     active: dict[int, Active] = {}  # By worker.
     failures = 0
-    with noting_stop_signals() as stops, progress_bar(len(jobs)) as bar, contextlib.ExitStack() as cleanup:
-        while (waiting or active) and not stops:
+    # An exception from a signal could strike between a process's start and its being noted, and leave it behind.
+    with deferring_signals(), progress_bar(len(jobs)) as bar, contextlib.ExitStack() as cleanup:
+        while (waiting or active) and not STOP_REQUESTS:
             for worker, share in enumerate(shares):
                 if worker in active and active[worker].process.poll() is not None:
                     run = active.pop(worker)
@@ -140,3 +136,5 @@ def run_locally(jobs: list[Job], workers: int | None) -> None:
             bar.desc = f"{ended}/{len(jobs)} runs ended, {failures} failed, {len(active)} running"
             bar.update(min(len(jobs), ended + under_way) - bar.n)
             time.sleep(0.2)
+        if STOP_REQUESTS:
+            stop_runs(list(active.values()), bar)

@@ -6,23 +6,23 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import filelock
 import submitit
 
-from plainrl.benchmark.jobs import Job
+from plainrl.benchmark.jobs import Job, ask_to_stop
 from plainrl.benchmark.suite import Suite, SweepError, require
 
 JOB_ID = "slurm-job.txt"
 ARRAY_SIZE = 1000  # Slurm's default limit is 1001.
 MAX_TIMEOUTS = 50  # A run that never reaches a checkpoint in time must not come back for ever.
-DEFAULTS = {"job_name": "plainrl", "time": 240, "stderr_to_stdout": True}
+DEFAULTS = {"job_name": "plainrl", "time": 240, "signal_delay_s": 90, "stderr_to_stdout": True}
 
 
-def ignore_warnings() -> None:
-    """Slurm signals every process of a job. If the run died of that, the job would fail and not be requeued."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+def ignore_time_warning() -> None:
+    """Slurm sends it to every process of a job, and it would end the run unsaved."""
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
 
 
@@ -31,12 +31,35 @@ class Task(submitit.helpers.Checkpointable):
     """submitit requeues a Checkpointable by calling it again, and the script then finds its own checkpoint."""
 
     job: Job
+    save_seconds: float = 60  # How long the run may take to save, with time left to requeue the job.
 
     def __call__(self) -> None:
-        with contextlib.suppress(filelock.Timeout), self.job.running({}, preexec_fn=ignore_warnings) as process:
-            process.wait()
+        received: list[int] = []
+        with contextlib.ExitStack() as stack:
+            # SIGTERM comes before a preemption, and SIGUSR2 before the time limit.
+            for number in (signal.SIGTERM, signal.SIGUSR2):
+                previous = signal.signal(number, lambda caught, _: received.append(caught))
+                stack.callback(signal.signal, number, previous)
+            with contextlib.suppress(filelock.Timeout):
+                self.run_until_warned(received)
         if self.job.failed:
             raise SweepError(self.job.failure())
+        if self.job.finished:
+            return
+        if signal.SIGUSR2 in received:
+            signal.raise_signal(signal.SIGUSR2)  # submitit's handler requeues the job, and exits.
+        while received:  # Slurm requeues a preempted job only if it has to end the job itself.
+            signal.pause()
+
+    def run_until_warned(self, received: list[int]) -> None:
+        with self.job.running({}, preexec_fn=ignore_time_warning) as process:
+            while process.poll() is None and not received:
+                time.sleep(0.2)
+            deadline = time.monotonic() + self.save_seconds
+            with ask_to_stop(process):
+                # After SIGTERM alone, the run may have all the time that Slurm leaves it.
+                while process.poll() is None and (signal.SIGUSR2 not in received or time.monotonic() < deadline):
+                    time.sleep(0.2)
 
 
 def make_executor(suite: Suite, out: Path) -> submitit.SlurmExecutor:
@@ -48,6 +71,8 @@ def make_executor(suite: Suite, out: Path) -> submitit.SlurmExecutor:
         if key == "time":
             # sbatch would take "04:00:00", but submitit would fail on it hours later, when it came to requeue.
             require(type(value) is int and value > 0, place, "This must be a whole number of minutes.")
+        if key.replace("-", "_") == "signal_delay_s":
+            require(type(value) is int and value > 0, place, "This must be a whole number of seconds.")
         texts = value.values() if isinstance(value, dict) else [value]
         require(not any("\n" in str(text) for text in texts), place, "This must be on one line.")
         try:
@@ -75,10 +100,11 @@ def submit(jobs: list[Job], executor: submitit.SlurmExecutor) -> None:
     for job in due:
         if job.failed:
             print(job.failure(), file=sys.stderr)
+    save_seconds = executor.parameters["signal_delay_s"] * 2 / 3
     for first in range(0, len(due), ARRAY_SIZE):
         batch = due[first : first + ARRAY_SIZE]
         try:
-            handles = executor.submit_array([Task(job) for job in batch])
+            handles = executor.submit_array([Task(job, save_seconds) for job in batch])
         except submitit.core.utils.FailedJobError as error:
             raise SweepError(f"sbatch refused the jobs. Check the suite's [slurm] table. {error}") from error
         for job, handle in zip(batch, handles):

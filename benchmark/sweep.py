@@ -62,13 +62,18 @@ def sweep(options: Options) -> bool:
             slurm.submit(due, executor)
             return True
     if due:
-        run_locally(due, options.workers)
+        try:
+            run_locally(due, options.workers)
+        except (KeyboardInterrupt, SystemExit):
+            finished = sum(job.finished for job in jobs)
+            print(f"Stopped with {finished} of {len(jobs)} runs finished. The same command goes on.", file=sys.stderr)
+            raise
     left = [job for job in due if not job.finished]
     for job in left:
         if job.failed:
             print(f"\n{job.failure()}", file=sys.stderr)
         else:
-            print(f"\n{job} was left to another process.", file=sys.stderr)
+            print(f"\n{job} was left to another process, or stopped by one.", file=sys.stderr)
     print(f"{len(jobs) - len(left)} of {len(jobs)} runs finished. Next: plainrl report {shlex.quote(str(out))}")
     return not left
 
@@ -83,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     except (SweepError, OSError) as error:
         sys.exit(f"error: {error}")
     except KeyboardInterrupt:
-        sys.exit("Interrupted. The same command goes on from each run's last checkpoint.")
+        sys.exit(130)  # As a shell reports Ctrl-C.
 
 
 if __name__ == "__main__":
