@@ -302,7 +302,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for torch: written by plainrl 0.2.0, checksum 32328d9386 ----
+# ---- Plumbing for torch: written by plainrl 0.2.0, checksum 9cd58db0ba ----
 
 import collections
 import contextlib
@@ -563,17 +563,31 @@ def clear_gradients(optimizer: torch.optim.Optimizer) -> None:
 
 def clip_gradients(optimizer: torch.optim.Optimizer, max_norm: float) -> None:
     """As nn.utils.clip_grad_norm_, in a third of the time for a small network."""
-    gradients = [weight.grad for weight in optimized_weights(optimizer) if weight.grad is not None]
-    norm = torch.linalg.vector_norm(torch.cat([gradient.flatten() for gradient in gradients]))
+    pairs = [(weight, weight.grad) for weight in optimized_weights(optimizer) if weight.grad is not None]
+    norm = torch.linalg.vector_norm(torch.cat([gradient.flatten() for _, gradient in pairs]))
     factor = max_norm / norm.clip(min=max_norm)
-    for gradient in gradients:
-        gradient.mul_(factor)
+    for weight, gradient in pairs:
+        if torch.compiler.is_compiling():  # A graph that writes into its inputs may be denied CUDA graphs.
+            weight.grad = gradient * factor
+        else:
+            gradient.mul_(factor)
 
 
 def compile_step(function: Callable[..., dict[str, Tensor]]) -> Callable[..., dict[str, Tensor]]:
+    """Compile a method of an agent, with the steps of that agent's optimisers."""
     compiled = torch.compile(function, mode="reduce-overhead")
+    agent = getattr(function, "__self__", function)
+
+    @functools.cache  # At the first step, because an optimiser may be made after the step is.
+    def unfuse_optimizers() -> None:
+        """torch never traces a fused optimiser. The compiler fuses a plain one by itself."""
+        for part in vars(agent).values():
+            for group in part.param_groups if isinstance(part, torch.optim.Optimizer) else ():
+                if group.get("fused"):
+                    group["fused"] = False
 
     def step(*inputs: Any) -> dict[str, Tensor]:
+        unfuse_optimizers()
         torch.compiler.cudagraph_mark_step_begin()
         # The next replay of a CUDA graph writes over its outputs.
         return {tag: value.clone() for tag, value in compiled(*inputs).items()}
@@ -1349,6 +1363,9 @@ def make_pool(env_id: str, seeds: list[int], options: dict[str, Any], atari: boo
         if sys.platform == "linux":  # Unless this comes first, EnvPool 1.2.5 aborts when MuJoCo renders.
             ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
         import envpool
+    threads = options.get("num_threads", 0)  # EnvPool would wait for ever on fewer than none.
+    require(isinstance(threads, int) and threads >= 0, "num_threads in --env-kwargs must be 0 or more.", "env_kwargs")
+    require("batch_size" not in options, "Every env steps each time: drop batch_size from --env-kwargs.", "env_kwargs")
     if sys.platform == "linux":  # EnvPool counts the machine's cores, not the job's, and a waiting thread spins.
         options = {"num_threads": min(len(seeds), len(os.sched_getaffinity(0)))} | options
     warnings.filterwarnings("ignore", ".*Box (low|high)'s precision lowered")  # EnvPool's spaces set this off.

@@ -263,7 +263,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for atari, jax: written by plainrl 0.2.0, checksum e31727b9d2 ----
+# ---- Plumbing for atari, jax: written by plainrl 0.2.0, checksum 3d47a22c2e ----
 
 import collections
 import contextlib
@@ -549,6 +549,9 @@ def make_pool(env_id: str, seeds: list[int], options: dict[str, Any], atari: boo
         if sys.platform == "linux":  # Unless this comes first, EnvPool 1.2.5 aborts when MuJoCo renders.
             ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
         import envpool
+    threads = options.get("num_threads", 0)  # EnvPool would wait for ever on fewer than none.
+    require(isinstance(threads, int) and threads >= 0, "num_threads in --env-kwargs must be 0 or more.", "env_kwargs")
+    require("batch_size" not in options, "Every env steps each time: drop batch_size from --env-kwargs.", "env_kwargs")
     if sys.platform == "linux":  # EnvPool counts the machine's cores, not the job's, and a waiting thread spins.
         options = {"num_threads": min(len(seeds), len(os.sched_getaffinity(0)))} | options
     warnings.filterwarnings("ignore", ".*Box (low|high)'s precision lowered")  # EnvPool's spaces set this off.
@@ -592,15 +595,39 @@ def env_options(args: Args) -> dict[str, Any]:
     return options
 
 
+def check_game_options(options: dict[str, Any]) -> None:
+    """EnvPool checks none of these, and crashes the process or plays nonsense."""
+    for name, least, reason in [
+        ("noop_max", 1, "At 1, every game starts alike."),
+        ("stack_num", 1, "At 1, the agent sees the newest frame alone."),
+        ("frame_skip", 1, "At 1, no frame is skipped."),
+        ("img_height", 36, "The convolutions need frames of 36 x 36 or more."),
+        ("img_width", 36, "The convolutions need frames of 36 x 36 or more."),
+    ]:
+        value = options.get(name, least)
+        fault = f"{name} in --env-kwargs is {value!r}, but must be a whole number of {least} or more. {reason}"
+        require(isinstance(value, int) and value >= least, fault, "env_kwargs")
+    chance = options["repeat_action_probability"]
+    fault = f"repeat_action_probability in --env-kwargs is {chance!r}, but must be from 0 to 1."
+    require(isinstance(chance, int | float) and 0 <= chance <= 1, fault, "env_kwargs")
+    require(options.get("gray_scale", True), "The Atari scripts take grey frames only: drop gray_scale.", "env_kwargs")
+    require("task" not in options, "--env-id chooses the game: drop task from --env-kwargs.", "env_kwargs")
+
+
 def make_games(args: Args, seeds: list[int], max_steps: float) -> Any:
     options = env_options(args)
     options["max_episode_steps"] = min(options["max_episode_steps"], max_steps)
-    require(options.get("gray_scale", True), "The Atari scripts take grey frames only: drop gray_scale.", "env_kwargs")
+    check_game_options(options)
     game = args.env_id.removeprefix("ALE/").replace("NoFrameskip-v4", "-v5")
-    pool = make_pool(game, seeds, options, atari=True)
-    _, *sides = pool.single_observation_space.shape
-    require(min(sides) >= 36, "The convolutions need frames of 36 x 36 or more.", "env_kwargs")
-    return pool
+    return make_pool(game, seeds, options, atari=True)
+
+
+def began_new_game(lives_before: Any, lives: Any, frames: Any) -> Any:
+    """Whether each env's game ended in the no-ops after a lost life. EnvPool then starts another, and sets no flag.
+
+    More lives could be a bonus, but only a new game also fills the stack with its first frame.
+    """
+    return (lives > lives_before) & (frames == frames[:, -1:]).all((1, 2, 3))
 
 
 class Envs(contextlib.ExitStack):
@@ -620,13 +647,19 @@ class Envs(contextlib.ExitStack):
         self.tally.add(info["reward"], info)
         transitions = Transitions(self.observations, actions, rewards, after, terminated, truncated)
         self.observations = after
+        over = (info["terminated"] != 0) | truncated
         ended = (terminated | truncated).nonzero()[0].astype(np.int32)
         if len(ended):  # EnvPool spends an ended env's next step on the reset. `reset` would throw its lives away.
             frames, *_, restarted = self.vector.step(actions[ended], ended)
             self.observations = after.copy()
-            self.observations[restarted["env_id"]] = frames
-        over = (info["terminated"] | truncated).nonzero()[0]
-        return transitions, {index: self.tally.close(index) for index in over.tolist()}
+            order = restarted["env_id"]
+            self.observations[order] = frames
+            unflagged = order[began_new_game(info["lives"][order], restarted["lives"], frames) & ~over[order]]
+            if len(unflagged):  # Such a new game has the old one's clock, and would time out early.
+                frames, restarted = self.vector.reset(unflagged)
+                self.observations[restarted["env_id"]] = frames
+                over[unflagged] = True
+        return transitions, {index: self.tally.close(index) for index in over.nonzero()[0].tolist()}
 
 
 def cgroup_limits(root: Path = Path("/")) -> list[int]:

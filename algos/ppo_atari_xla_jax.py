@@ -361,7 +361,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for atari, jax, xla: written by plainrl 0.2.0, checksum 616c3e7071 ----
+# ---- Plumbing for atari, jax, xla: written by plainrl 0.2.0, checksum b1918a0268 ----
 
 import collections
 import contextlib
@@ -646,6 +646,9 @@ def make_pool(env_id: str, seeds: list[int], options: dict[str, Any], atari: boo
         if sys.platform == "linux":  # Unless this comes first, EnvPool 1.2.5 aborts when MuJoCo renders.
             ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
         import envpool
+    threads = options.get("num_threads", 0)  # EnvPool would wait for ever on fewer than none.
+    require(isinstance(threads, int) and threads >= 0, "num_threads in --env-kwargs must be 0 or more.", "env_kwargs")
+    require("batch_size" not in options, "Every env steps each time: drop batch_size from --env-kwargs.", "env_kwargs")
     if sys.platform == "linux":  # EnvPool counts the machine's cores, not the job's, and a waiting thread spins.
         options = {"num_threads": min(len(seeds), len(os.sched_getaffinity(0)))} | options
     warnings.filterwarnings("ignore", ".*Box (low|high)'s precision lowered")  # EnvPool's spaces set this off.
@@ -689,21 +692,45 @@ def env_options(args: Args) -> dict[str, Any]:
     return options
 
 
+def check_game_options(options: dict[str, Any]) -> None:
+    """EnvPool checks none of these, and crashes the process or plays nonsense."""
+    for name, least, reason in [
+        ("noop_max", 1, "At 1, every game starts alike."),
+        ("stack_num", 1, "At 1, the agent sees the newest frame alone."),
+        ("frame_skip", 1, "At 1, no frame is skipped."),
+        ("img_height", 36, "The convolutions need frames of 36 x 36 or more."),
+        ("img_width", 36, "The convolutions need frames of 36 x 36 or more."),
+    ]:
+        value = options.get(name, least)
+        fault = f"{name} in --env-kwargs is {value!r}, but must be a whole number of {least} or more. {reason}"
+        require(isinstance(value, int) and value >= least, fault, "env_kwargs")
+    chance = options["repeat_action_probability"]
+    fault = f"repeat_action_probability in --env-kwargs is {chance!r}, but must be from 0 to 1."
+    require(isinstance(chance, int | float) and 0 <= chance <= 1, fault, "env_kwargs")
+    require(options.get("gray_scale", True), "The Atari scripts take grey frames only: drop gray_scale.", "env_kwargs")
+    require("task" not in options, "--env-id chooses the game: drop task from --env-kwargs.", "env_kwargs")
+
+
 def make_games(args: Args, seeds: list[int], max_steps: float) -> Any:
     options = env_options(args)
     options["max_episode_steps"] = min(options["max_episode_steps"], max_steps)
-    require(options.get("gray_scale", True), "The Atari scripts take grey frames only: drop gray_scale.", "env_kwargs")
+    check_game_options(options)
     game = args.env_id.removeprefix("ALE/").replace("NoFrameskip-v4", "-v5")
-    pool = make_pool(game, seeds, options, atari=True)
-    _, *sides = pool.single_observation_space.shape
-    require(min(sides) >= 36, "The convolutions need frames of 36 x 36 or more.", "env_kwargs")
-    return pool
+    return make_pool(game, seeds, options, atari=True)
+
+
+def began_new_game(lives_before: Any, lives: Any, frames: Any) -> Any:
+    """Whether each env's game ended in the no-ops after a lost life. EnvPool then starts another, and sets no flag.
+
+    More lives could be a bonus, but only a new game also fills the stack with its first frame.
+    """
+    return (lives > lives_before) & (frames == frames[:, -1:]).all((1, 2, 3))
 
 
 class PoolState(NamedTuple):
     """What a compiled program carries from one step of the envs to the next."""
 
-    handle: Array  # EnvPool's token. Passing it on keeps the steps in order.
+    handle: Any  # EnvPool's token, with Atari's lives beside it. Passing it on keeps the steps in order.
     observations: Array
     ended: Array  # EnvPool will ignore these envs' next actions, and reset them instead.
 
@@ -745,33 +772,56 @@ class Envs(contextlib.ExitStack):
         self.vector = make_games(args, derive_seeds(args.seed, stream, count), max_steps)
         self.callback(self.vector.close)
         with explaining("EnvPool has no XLA on this system. Use ppo_atari_jax.py.", RuntimeError):
-            handle, _, _, self.pool_step = self.vector.xla()
+            self.handle, _, _, self.pool_step = self.vector.xla()
         self.spaces = Spaces(self.vector.single_observation_space.shape, int(self.vector.single_action_space.n))
-        self.state = jax.device_put(PoolState(handle, self.vector.reset()[0], jnp.zeros(count, bool)))
         self.tally = Tally(count, args.log_info)
+        self.unlogged: list[dict[str, float]] = []  # Games whose last transition was in an earlier rollout.
         self.advance_alone = jax.jit(self.advance)
+        self.reset()
 
     @property
     def observations(self) -> np.ndarray:
         return np.asarray(self.state.observations)
 
+    def reset(self) -> None:
+        frames, _ = self.vector.reset()
+        lives = np.full(len(frames), np.inf, np.float32)
+        self.state = jax.device_put(PoolState((self.handle, lives), frames, np.zeros(len(frames), bool)))
+
     def advance(self, state: PoolState, actions: Array) -> tuple[PoolState, Transitions, Report]:
-        handle, (observations, rewards, terminated, truncated, info) = self.pool_step(state.handle, actions)
+        """A reset step is reported as `over` if the game before it ended in its no-ops."""
+        handle, lives_before = state.handle
+        handle, (observations, rewards, terminated, truncated, info) = self.pool_step(handle, actions)
         transitions = Transitions(state.observations, actions, rewards, observations, terminated, truncated)
         selected = {key: info[key] for key in self.args.log_info if key in info}
-        over = (info["terminated"] != 0) | truncated
+        unflagged = began_new_game(lives_before, info["lives"], observations)
+        over = jnp.where(state.ended, unflagged, (info["terminated"] != 0) | truncated)
+        lives = jnp.where(over, np.inf, info["lives"].astype(np.float32))  # So that no game is closed twice.
         report = Report(~state.ended, info["reward"], over, selected)
-        return PoolState(handle, observations, terminated | truncated), transitions, report
+        return PoolState((handle, lives), observations, terminated | truncated), transitions, report
 
     def episodes(self, report: Report) -> dict[int, dict[str, float]]:
-        return tally_rollout(self.tally, report)
+        """As `tally_rollout`. A game that ended in a reset step ends at the transition before that step."""
+        unflagged = report.over & ~report.real
+        self.unlogged += [self.tally.close(env) for env in unflagged[0].nonzero()[0].tolist()]
+        over = report.over.copy()
+        over[:-1] |= unflagged[1:]
+        episodes = tally_rollout(self.tally, report._replace(over=over))
+        # A curve can't go back to an earlier rollout's step, and keeps one point at a step.
+        for index in range(report.real.sum()):
+            if self.unlogged and index not in episodes:
+                episodes[index] = self.unlogged.pop(0)
+        return dict(sorted(episodes.items()))
 
     def step(self, actions: np.ndarray) -> tuple[Report, dict[int, dict[str, float]]]:
         """A step of a single env, called from Python. Evaluation plays through this."""
         self.state, transitions, report = self.advance_alone(self.state, actions)
         if transitions.terminated[0] or transitions.truncated[0]:
             # EnvPool spends a step on the reset. It must be over before the pool can be closed.
-            self.state, *_ = jax.block_until_ready(self.advance_alone(self.state, actions))
+            self.state, _, restart = jax.block_until_ready(self.advance_alone(self.state, actions))
+            if restart.over[0]:  # Such a new game has the old one's clock, and would time out early.
+                self.reset()
+                report = report._replace(over=restart.over)
         report = jax.tree.map(lambda array: np.asarray(array)[None], report)
         return report, self.episodes(report)
 

@@ -427,7 +427,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for jax, xla: written by plainrl 0.2.0, checksum eb50ecd038 ----
+# ---- Plumbing for jax, xla: written by plainrl 0.2.0, checksum a66f030af7 ----
 
 import collections
 import contextlib
@@ -832,6 +832,9 @@ def make_pool(env_id: str, seeds: list[int], options: dict[str, Any], atari: boo
         if sys.platform == "linux":  # Unless this comes first, EnvPool 1.2.5 aborts when MuJoCo renders.
             ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
         import envpool
+    threads = options.get("num_threads", 0)  # EnvPool would wait for ever on fewer than none.
+    require(isinstance(threads, int) and threads >= 0, "num_threads in --env-kwargs must be 0 or more.", "env_kwargs")
+    require("batch_size" not in options, "Every env steps each time: drop batch_size from --env-kwargs.", "env_kwargs")
     if sys.platform == "linux":  # EnvPool counts the machine's cores, not the job's, and a waiting thread spins.
         options = {"num_threads": min(len(seeds), len(os.sched_getaffinity(0)))} | options
     warnings.filterwarnings("ignore", ".*Box (low|high)'s precision lowered")  # EnvPool's spaces set this off.
@@ -853,7 +856,7 @@ def make_pool(env_id: str, seeds: list[int], options: dict[str, Any], atari: boo
 class PoolState(NamedTuple):
     """What a compiled program carries from one step of the envs to the next."""
 
-    handle: Array  # EnvPool's token. Passing it on keeps the steps in order.
+    handle: Any  # EnvPool's token, with Atari's lives beside it. Passing it on keeps the steps in order.
     observations: Array
     ended: Array  # EnvPool will ignore these envs' next actions, and reset them instead.
 

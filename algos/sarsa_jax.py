@@ -293,7 +293,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for jax: written by plainrl 0.2.0, checksum 0d8ffd5566 ----
+# ---- Plumbing for jax: written by plainrl 0.2.0, checksum 6bbecf5b3a ----
 
 import collections
 import contextlib
@@ -1242,6 +1242,9 @@ def make_pool(env_id: str, seeds: list[int], options: dict[str, Any], atari: boo
         if sys.platform == "linux":  # Unless this comes first, EnvPool 1.2.5 aborts when MuJoCo renders.
             ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
         import envpool
+    threads = options.get("num_threads", 0)  # EnvPool would wait for ever on fewer than none.
+    require(isinstance(threads, int) and threads >= 0, "num_threads in --env-kwargs must be 0 or more.", "env_kwargs")
+    require("batch_size" not in options, "Every env steps each time: drop batch_size from --env-kwargs.", "env_kwargs")
     if sys.platform == "linux":  # EnvPool counts the machine's cores, not the job's, and a waiting thread spins.
         options = {"num_threads": min(len(seeds), len(os.sched_getaffinity(0)))} | options
     warnings.filterwarnings("ignore", ".*Box (low|high)'s precision lowered")  # EnvPool's spaces set this off.

@@ -146,9 +146,7 @@ class Trial:
     def training(self):
         """The runs that have logged something since the latest start."""
         return [
-            run
-            for run in self.runs
-            if any(path.stat().st_size for path in set(event_files(run)) - self.earlier_files)
+            run for run in self.runs if any(path.stat().st_size for path in set(event_files(run)) - self.earlier_files)
         ]
 
     def wait(self):
