@@ -116,13 +116,11 @@ class Script:
         observations = observations if self.atari else np.float32(observations)
         if self.algorithm == "ppo" and self.atari:
             return self.forward(agent, "network", observations)[1]
+        if self.algorithm == "ppo" and self.xla:
+            return self.forward(agent, "network", agent.normalize(agent.learner, observations), method="value")
         if self.algorithm == "ppo":
-            inputs = (
-                agent.normalize(agent.learner, observations)
-                if self.xla
-                else agent.normalizer.observations(observations)
-            )
-            return self.forward(agent, "network", inputs, method="value")
+            features, _ = self.forward(agent, "network", agent.normalizer.observations(observations), method="encoder")
+            return self.forward(agent, "network", features, method="value")
         if self.continuous:
             values = self.forward(agent, "critic", observations, agent.act(observations))
             return np.atleast_2d(values).min(0)

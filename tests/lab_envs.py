@@ -11,7 +11,7 @@ from gymnasium import spaces
 class Menu(gym.Env):
     """Two steps, each with three actions. The best-paid action of the second step is illegal there.
 
-    Actions pay 0 in the first step, where only 0 and 1 are legal. In the second they pay -1, 5 and -2, and 1 is illegal.
+    In the first step only 0 and 1 are legal, and pay 0. In the second the three pay -1, 5 and -2, and 1 is illegal.
     In a third of the episodes, which start at the second step, all three are legal.
     """
 
@@ -46,7 +46,7 @@ class Menu(gym.Env):
 
 
 class Dials(gym.Env):
-    """One step that pays 1 for each part of the action that is `best`. With `banned`, the first part's last is illegal."""
+    """One step that pays 1 for each part of the action that is `best`. `banned` masks the first part's last."""
 
     observation_space = spaces.Discrete(1)
 
@@ -69,20 +69,21 @@ class Dials(gym.Env):
 
 
 class Lamp(gym.Env):
-    """One step. The lamp is on the image's left or right, and `swap` says whether to take the other side."""
+    """One step. A push of -1 or 1 is paid by the lamp's side of the image, or by `sign` if there is no lamp."""
 
     def __init__(self, shape=(5, 5, 3), continuous=False):
         self.shape = shape
-        self.observation_space = spaces.Dict(camera=spaces.Box(0, 255, shape, np.uint8), swap=spaces.Box(0, 1, (1,)))
+        self.observation_space = spaces.Dict(camera=spaces.Box(0, 255, shape, np.uint8), sign=spaces.Box(-1, 1, (1,)))
         self.action_space = spaces.Box(-1, 1, (1,)) if continuous else spaces.Discrete(2)
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
-        side, swap = self.np_random.integers(2, size=2)
+        side, lit = self.np_random.integers(2, size=2)
         image = self.np_random.integers(40, size=self.shape, dtype=np.uint8)
-        image[:, -side] = 255
-        self.wanted = 2 * (side ^ swap) - 1
-        self.observation = {"camera": image, "swap": np.float32([swap])}
+        if lit:
+            image[:, -side] = 255
+        self.wanted = 2 * side - 1
+        self.observation = {"camera": image, "sign": np.float32([0 if lit else self.wanted])}
         return self.observation, {}
 
     def step(self, action):
@@ -105,6 +106,31 @@ class Static(gym.Env):
 
     def step(self, action):
         return self.observation_space.sample(), self.np_random.random(), self.np_random.random() < 0.05, False, {}
+
+
+class Jumble(gym.Env):
+    """An image that isn't square, a vector and a mask, all random. Episodes end at random, or after 6 steps."""
+
+    observation_space = spaces.Dict(camera=spaces.Box(0, 255, (5, 6, 2), np.uint8), speed=spaces.Box(-1, 1, (2,)))
+
+    def __init__(self, actions="discrete"):
+        self.actions = actions
+        kinds = {"discrete": spaces.Discrete(3), "multi": spaces.MultiDiscrete([2, 3]), "box": spaces.Box(-1, 1, (2,))}
+        self.action_space = kinds[actions]
+
+    def observe(self):
+        self.legal = self.np_random.permutation([0, 1, 1])
+        mask = np.concatenate([[1, 1], self.legal]) if self.actions == "multi" else self.legal
+        return self.observation_space.sample(), {} if self.actions == "box" else {"action_mask": mask}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.observe()
+
+    def step(self, action):
+        assert self.actions == "box" or self.legal[np.ravel(action)[-1]], f"illegal action {action}"
+        observation, info = self.observe()
+        return observation, float(np.sum(action)), self.np_random.random() < 0.1, False, info
 
 
 class Careless(gym.Env):
@@ -201,5 +227,6 @@ class Affine(gym.RewardWrapper):
 
 for env in (Menu, Dials, Lamp, Static, Careless):
     gym.register(f"Lab/{env.__name__}-v0", env, disable_env_checker=True)
+gym.register("Lab/Jumble-v0", Jumble, max_episode_steps=6, disable_env_checker=True)
 gym.register("Lab/Odd-v0", Odd, max_episode_steps=10)
 gym.register("Lab/OnlyVector-v0", vector_entry_point="gymnasium.envs.classic_control.cartpole:CartPoleVectorEnv")

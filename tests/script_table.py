@@ -38,6 +38,11 @@ ROLLOUT_LEARNING = {"total_timesteps": 6000, "num_steps": 16, "update_epochs": 4
 REPLAY_LEARNING = {"total_timesteps": 2400, "num_envs": 16, "learning_starts": 400, "batch_size": 64}
 Q_LEARNING = REPLAY_LEARNING | {"target_network_frequency": 32}
 
+# An image, a vector and a mask at once, and both kinds of ending.
+JUMBLE = {"env_id": "lab_envs:Lab/Jumble-v0", "encoder": "cnn"}
+MASKED_JUMBLE = JUMBLE | {"action_mask": True}
+CONTINUOUS_JUMBLE = JUMBLE | {"env_kwargs": {"actions": "box"}}
+
 CLEANRL_REPLAY = "--buffer-size 100 --batch-size 4 --learning-starts 24"
 CLEANRL_Q_LEARNING = (
     f"{CLEANRL_REPLAY} --learning-rate 0.00025 --target-network-frequency 500 --start-e 0.9 --end-e 0.05"
@@ -54,6 +59,7 @@ PPO = Algorithm(
     twin_cases=(
         {"clip_vloss": True, "ent_coef": 0.05, "learning_rate": 0.01, "clip_coef": 0.05},
         {"env_id": "Pendulum-v1", "norm_adv": False, "norm_obs": False, "max_grad_norm": 100},
+        MASKED_JUMBLE | {"env_kwargs": {"actions": "multi"}, "ent_coef": 0.05},
     ),
     cleanrl_flags="--learning-rate 0.00025 --num-steps 16 --num-minibatches 2 --update-epochs 1 --clip-coef 0.1"
     " --ent-coef 0.01 --gae-lambda 0.9 --vf-coef 0.4 --max-grad-norm 0.6"
@@ -66,7 +72,7 @@ DQN = Algorithm(
     tags="td_loss q_values",
     learning_flags=Q_LEARNING | {"learning_rate": 0.02},
     twin_cases=(
-        {"target_network_frequency": 20, "gradient_steps": 2},
+        MASKED_JUMBLE | {"target_network_frequency": 20, "gradient_steps": 2, "learning_rate": 0.001},
         {
             "double_q": True,
             "dueling": True,
@@ -84,7 +90,7 @@ C51 = Algorithm(
     replay=True,
     tags="loss q_values",
     learning_flags=Q_LEARNING | {"learning_rate": 0.05, "v_min": -5, "v_max": 15, "n_atoms": 21},
-    twin_cases=({"target_network_frequency": 20, "n_atoms": 11, "v_min": -1, "v_max": 3},),
+    twin_cases=(MASKED_JUMBLE | {"target_network_frequency": 20, "n_atoms": 11, "v_min": -1, "v_max": 3},),
     cleanrl_flags=f"{CLEANRL_Q_LEARNING} --n-atoms 101 --v-min -20.0 --v-max 20.0",
 )
 SARSA = Algorithm(
@@ -93,7 +99,7 @@ SARSA = Algorithm(
     replay=False,
     tags="td_loss q_values",
     learning_flags=ROLLOUT_LEARNING | {"learning_rate": 0.01},
-    twin_cases=({"env_kwargs": {"max_episode_steps": 11}},),
+    twin_cases=(MASKED_JUMBLE,),
 )
 DDPG = Algorithm(
     "ddpg",
@@ -101,7 +107,7 @@ DDPG = Algorithm(
     replay=True,
     tags="qf1_values qf1_loss actor_loss",
     learning_flags=REPLAY_LEARNING | {"tau": 0.2, "learning_rate": 0.005, "exploration_noise": 0.3},
-    twin_cases=({"tau": 0.1},),
+    twin_cases=(CONTINUOUS_JUMBLE | {"tau": 0.1},),
     cleanrl_flags=f"{CLEANRL_ACTOR_CRITIC} --learning-rate 0.0003 --exploration-noise 0.2",
 )
 TD3 = Algorithm(
@@ -110,7 +116,7 @@ TD3 = Algorithm(
     replay=True,
     tags=f"{DDPG.tags} qf2_values qf2_loss qf_loss",
     learning_flags=DDPG.learning_flags | {"tau": 0.4},
-    twin_cases=({"tau": 0.1, "gradient_steps": 3, "policy_noise": 0.5},),
+    twin_cases=(CONTINUOUS_JUMBLE | {"tau": 0.1, "gradient_steps": 3, "policy_noise": 0.5},),
     cleanrl_flags=f"{DDPG.cleanrl_flags} --policy-noise 0.3 --noise-clip 0.4",
 )
 SAC = Algorithm(
@@ -120,7 +126,7 @@ SAC = Algorithm(
     tags=f"{TD3.tags} alpha alpha_loss",
     learning_flags=REPLAY_LEARNING | {"tau": 0.2, "policy_lr": 0.005, "q_lr": 0.005, "alpha": 1e-4, "autotune": False},
     twin_cases=(
-        {"tau": 0.1, "q_lr": 0.01},
+        CONTINUOUS_JUMBLE | {"tau": 0.1, "q_lr": 0.01},
         {"tau": 0.1, "gradient_steps": 3, "policy_frequency": 2, "target_network_frequency": 4, "autotune": False},
     ),
     cleanrl_flags=f"{CLEANRL_ACTOR_CRITIC} --policy-lr 0.0003 --q-lr 0.002 --target-network-frequency 2"

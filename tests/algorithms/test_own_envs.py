@@ -49,21 +49,21 @@ def test_the_update_sees_the_masks_and_the_padding_that_acting_did():
 
 @pytest.mark.parametrize(("kind", "choices", "best"), [("multi", 2 * 4, 2), ("binary", 2**4, 4), ("box", 3 * 2, 2)])
 def test_ppo_finds_the_best_of_an_action_with_several_parts(kind, choices, best):
-    result = PPO.run(**lab("Dials", kind=kind), total_timesteps=640, learning_rate=0.01, eval_episodes=1)
+    result = PPO.run(**lab("Dials", kind=kind), total_timesteps=640, learning_rate=0.005, eval_episodes=1)
     assert result["eval_returns"] == [best]
-    assert curves(result["run_dir"])["losses/entropy"][0][1] == pytest.approx(math.log(choices), abs=0.03)
+    assert curves(result["run_dir"])["losses/entropy"][0][1] == pytest.approx(math.log(choices), abs=0.02)
 
 
 @seeing
 def test_an_image_and_a_vector_are_both_learned_from(script):
     flags = script.facts.algorithm.learning_flags | script.known({"learning_rate": 0.003, "batch_size": 32})
-    flags |= {"total_timesteps": 1600 if script.replay else 3200}
+    flags |= {"total_timesteps": 1200}
     result = script.run(**lab("Lamp", continuous=script.continuous), **flags, encoder="cnn", eval_episodes=20)
-    assert min(result["eval_returns"]) > 0.5  # Either part alone says nothing, and pays 0 on average.
+    assert min(result["eval_returns"]) > 0.5  # With either part alone, half the episodes are a guess.
 
 
 def test_the_normalizer_leaves_images_and_masks_alone():
     agent = PPO.trained(**lab("Lamp"), encoder="cnn")
-    assert agent.normalizer.inputs.mean == pytest.approx([0.5], abs=0.15)
+    assert agent.normalizer.inputs.mean == pytest.approx([0], abs=0.2)
     with PPO.Envs(agent.args, 4, "test") as envs:
         assert (agent.normalizer.observations(envs.observations)[:, 4:] == envs.observations[:, 4:]).all()

@@ -1,10 +1,12 @@
 """A torch script and its JAX twin are the same algorithm, number for number."""
 
 import collections
+import re
 
+import jax
 import numpy as np
 import pytest
-from harness import SCRIPTS, curves, heights, spy
+from harness import PPO, SCRIPTS, curves, heights, lab, spy
 from numpy.testing import assert_allclose
 
 TORCH_TWINS = [script for script in SCRIPTS if script.twin and not script.jax]
@@ -18,6 +20,7 @@ def torch_weights(agent):
     weights, counts = {}, collections.Counter()
     for attribute, network in vars(agent).items():
         for name, module in network.named_modules() if isinstance(network, torch.nn.Module) else []:
+            name = re.sub(r"networks\.(\d+)\..*", r"ImageNetwork_\1.0", name)  # Its layers all lie at one level.
             path, kind = [attribute, "params", *filter(None, name.split("."))], kinds.get(type(module))
             if kind and path[-1].isdigit():  # flax numbers unnamed layers by kind.
                 path = [part for part in path if part not in ("convolutions", "dense")]
@@ -94,3 +97,20 @@ def test_first_weights_have_the_same_spread(script):
     assert ours.keys() == theirs.keys()
     for path in ours:
         assert_allclose(*(np.sqrt(np.mean(side[path] ** 2)) for side in (ours, theirs)), rtol=0.12, err_msg=path)
+
+
+@pytest.mark.parametrize(("encoder", "shape"), [("cnn", (36, 40, 3)), ("cnn", (2, 16, 16)), ("impala", (10, 13, 3))])
+def test_each_encoder_starts_alike_and_gives_the_same_features(encoder, shape):
+    from flax import traverse_util
+
+    flags = lab("Lamp", shape=shape) | {"encoder": encoder}
+    with PPO.Envs(PPO.args(**flags), 3, "test") as envs:
+        agent = PPO.Agent(PPO.args(**flags), envs.spaces)
+    ours = {path[1:2] + path[3:]: array for path, array in torch_weights(agent).items() if path[2] == "encoder"}
+    module = PPO.twin.Encoder(envs.spaces)
+    theirs = traverse_util.flatten_dict(jax.jit(module.init)(jax.random.key(0), envs.observations))
+    assert ours.keys() == theirs.keys()
+    for path in ours:
+        assert_allclose(*(np.sqrt(np.mean(side[path] ** 2)) for side in (ours, theirs)), rtol=0.12, err_msg=path)
+    features, _ = jax.jit(module.apply)(traverse_util.unflatten_dict(ours), envs.observations)
+    assert_allclose(features, PPO.forward(agent, "network", envs.observations, method="encoder")[0], atol=1e-5)
