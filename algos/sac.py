@@ -325,7 +325,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for torch: written by plainrl 0.2.0, checksum ca8234d67a ----
+# ---- Plumbing for torch: written by plainrl 0.2.0, checksum 6993aa1b89 ----
 
 import collections
 import contextlib
@@ -1876,22 +1876,26 @@ def write_chunk(folder: Path, values: np.ndarray) -> str:
 def save_checkpoint(folder: Path, states: dict[str, Any]) -> None:
     """Each state is stored as JSON, in which an array is the name of an entry of its own.
 
-    Outside the agent, a large array is stored as whole chunks, and its entry has only what is left over.
+    The file is written anew each time, so it takes the agent and only a chunk's worth of other arrays. The rest are
+    stored as chunks, and their entries are empty and give the dtype.
     """
     entries: dict[str, Any] = {"format": 1}
     in_use: set[str] = set()
+    room = CHUNK_BYTES
 
     def store(value: Any, chunked: bool) -> dict[str, Any]:
+        nonlocal room
         array = np.asarray(value)
         key = f"array_{len(entries)}"
         node: dict[str, Any] = {"$array": key}
-        if chunked and array.nbytes >= CHUNK_BYTES:
+        if chunked and array.nbytes > room:
             length = CHUNK_BYTES // array.itemsize
-            *chunks, rest = np.split(array.ravel(), range(length, array.size + 1, length))
+            chunks = np.split(array.ravel(), range(length, array.size, length))
             node |= {"shape": array.shape, "chunks": [write_chunk(folder, chunk) for chunk in chunks]}
             in_use.update(node["chunks"])
             entries["format"] = 2
-            array = rest
+            array = np.empty(0, array.dtype)
+        room -= array.nbytes if chunked else 0
         require_finite(array)
         entries[key] = array
         return node
@@ -1910,14 +1914,15 @@ def save_checkpoint(folder: Path, states: dict[str, Any]) -> None:
             path.unlink()
 
 
-def read_chunks(folder: Path, node: dict[str, Any], rest: np.ndarray) -> np.ndarray:
-    array = np.empty(node["shape"], rest.dtype)
-    chunked, tail = np.split(array.reshape(-1), [array.size - rest.size])
-    for name, place in zip(node["chunks"], np.split(chunked, len(node["chunks"]))):
+def read_chunks(folder: Path, node: dict[str, Any], dtype: np.dtype) -> np.ndarray:
+    array = np.empty(node["shape"], dtype)
+    start = 0
+    for name in node["chunks"]:
         content = (folder / "chunks" / name).read_bytes()
         require(hashlib.sha256(content).hexdigest() == name, f"chunks/{name} has changed")
-        place[:] = np.frombuffer(content, rest.dtype)
-    tail[:] = rest
+        values = np.frombuffer(content, dtype)
+        array.reshape(-1)[start : start + len(values)] = values
+        start += len(values)
     return array
 
 
@@ -1933,7 +1938,7 @@ def load_checkpoint(folder: Path, **parts: Any) -> dict[str, Any]:
             if "$array" not in node:
                 return node
             array = file[node["$array"]]
-            return read_chunks(folder, node, array) if "chunks" in node else array
+            return read_chunks(folder, node, array.dtype) if "chunks" in node else array
 
         for name, part in parts.items():
             part.load(json.loads(file[name].item(), object_hook=restore))
@@ -2073,6 +2078,8 @@ def raise_if_stopped() -> None:
 def note_stop_request(number: int, frame: Any) -> None:
     if not STOP_REQUESTS:
         STOP_REQUESTS.append((number, time.monotonic()))
+        with contextlib.suppress(OSError):  # Not `print`, which this handler may have interrupted.
+            os.write(2, b"\nStopping at the next point where the work can be saved. Ctrl-C again stops at once.\n")
     # A launcher such as `uv run` may pass on a Ctrl-C that has reached us already. That is no second press.
     elif number == signal.SIGINT and time.monotonic() > STOP_REQUESTS[0][1] + 0.3:
         raise KeyboardInterrupt
@@ -2444,10 +2451,10 @@ class ScriptRun(RunFolder):
                 self.save_marked()
             except (RunError, OSError) as later:
                 notice(f"No new checkpoint could be saved: {later}")
-        self.logger.bar.close()
         stopped = bool(STOP_REQUESTS) and (whole or not isinstance(error, Exception))
         stopped |= isinstance(error, KeyboardInterrupt)
         self.write_status("stopped" if stopped else "failed", None if stopped else f"{kind.__name__}: {error}")
+        self.logger.bar.close()
         command = shlex.join([sys.executable, str(self.script.path), "--resume", str(self.folder)])
         if self.saved_step and (stopped or not isinstance(error, RunError | OSError)):
             print(f"Saved at step {self.saved_step}. To go on:\n{command}", file=sys.stderr)

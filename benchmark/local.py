@@ -98,14 +98,11 @@ def progress_bar(job_count: int) -> tqdm:
     )
 
 
-def stop_runs(runs: list[Active], bar: tqdm) -> None:
+def stop_runs(runs: list[Active]) -> None:
     """Has the runs save and end. A second Ctrl-C cuts the wait short."""
     with contextlib.ExitStack() as stack:
         for run in runs:
             stack.enter_context(ask_to_stop(run.process))
-        with contextlib.suppress(OSError):  # The terminal may be gone, and the runs must still get their time.
-            bar.close()
-            print("Stopping when the runs have saved. Ctrl-C again kills them.", file=sys.stderr)
         for run in runs:
             run.process.wait()
 
@@ -137,4 +134,4 @@ def run_locally(jobs: list[Job], workers: int | None) -> None:
             bar.update(min(len(jobs), ended + under_way) - bar.n)
             time.sleep(0.2)
         if STOP_REQUESTS:
-            stop_runs(list(active.values()), bar)
+            stop_runs(list(active.values()))

@@ -191,10 +191,10 @@ class ScriptRun(RunFolder):
                 self.save_marked()
             except (RunError, OSError) as later:
                 notice(f"No new checkpoint could be saved: {later}")
-        self.logger.bar.close()
         stopped = bool(STOP_REQUESTS) and (whole or not isinstance(error, Exception))
         stopped |= isinstance(error, KeyboardInterrupt)
         self.write_status("stopped" if stopped else "failed", None if stopped else f"{kind.__name__}: {error}")
+        self.logger.bar.close()
         command = shlex.join([sys.executable, str(self.script.path), "--resume", str(self.folder)])
         if self.saved_step and (stopped or not isinstance(error, RunError | OSError)):
             print(f"Saved at step {self.saved_step}. To go on:\n{command}", file=sys.stderr)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import signal
 import sys
 import threading
@@ -26,6 +27,8 @@ def raise_if_stopped() -> None:
 def note_stop_request(number: int, frame: Any) -> None:
     if not STOP_REQUESTS:
         STOP_REQUESTS.append((number, time.monotonic()))
+        with contextlib.suppress(OSError):  # Not `print`, which this handler may have interrupted.
+            os.write(2, b"\nStopping at the next point where the work can be saved. Ctrl-C again stops at once.\n")
     # A launcher such as `uv run` may pass on a Ctrl-C that has reached us already. That is no second press.
     elif number == signal.SIGINT and time.monotonic() > STOP_REQUESTS[0][1] + 0.3:
         raise KeyboardInterrupt
