@@ -21,9 +21,9 @@ import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
 import psutil
 import tyro
+from stopping_envs import saved_step
 from tensorboard.compat.proto.event_pb2 import Event
 
 from plainrl.benchmark.event_files import event_files, records
@@ -99,13 +99,6 @@ def logged_steps(folder):
                 if value.HasField("simple_value"):
                     steps[value.tag].append(event.step)
     return steps
-
-
-def saved_step(folder):
-    if not (folder / "checkpoint.npz").exists():
-        return 0
-    with np.load(folder / "checkpoint.npz") as file:
-        return json.loads(file["progress"].item())["global_step"]
 
 
 class Trial:

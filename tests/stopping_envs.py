@@ -1,5 +1,6 @@
 """Envs that stop a run, or that make stopping it hard."""
 
+import json
 import os
 import signal
 import time
@@ -21,6 +22,30 @@ class Eventful(Walk):
         Eventful.steps += 1
         self.events.pop(Eventful.steps, lambda: None)()
         return super().move(action)
+
+
+EVENTFUL = {"env_id": "stopping_envs:Stopping/Eventful-v0", "run_dir": "run"}
+
+
+def plan(events):
+    """Has each function called at its step, counted from now."""
+    Eventful.steps = 0
+    Eventful.events = events
+
+
+def sending(name):
+    return lambda: signal.raise_signal(signal.Signals[name])
+
+
+def env_bug():
+    raise ZeroDivisionError("a bug in the user's step")
+
+
+def saved_step(folder="run"):
+    if not Path(folder, "checkpoint.npz").exists():
+        return 0
+    with np.load(Path(folder, "checkpoint.npz")) as file:
+        return json.loads(file["progress"].item())["global_step"]
 
 
 class Signalling(Walk):

@@ -1,0 +1,273 @@
+"""What a run's folder holds, who may go on with it, and how much is written to it."""
+
+import hashlib
+import json
+import shutil
+import tracemalloc
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from harness import PPO, ROOT, Script, contents, curves, interrupted_run, lab, repeatable_curves
+from numpy.testing import assert_equal
+from soak import FOREIGN_FILES
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+
+DQN = Script("dqn")
+WIDE = {"env_id": "stopping_envs:Stopping/Wide-v0", "hidden_sizes": (2,), "run_dir": "run"}
+SAVED = ROOT / "tests/saved_runs"
+
+
+def refusal(script, *words):
+    before = contents(".")
+    with pytest.raises(SystemExit) as stop:
+        script.main(words)
+    assert {path: data for path, data in contents(".").items() if path.name != ".lock" or path in before} == before
+    return stop.value.code
+
+
+def config():
+    return json.loads(Path("run/config.json").read_text())
+
+
+def test_only_our_own_files_are_touched():
+    Path("run/chunks").mkdir(parents=True)
+    for name in FOREIGN_FILES:
+        Path("run", name).write_text(name)
+    foreign = contents("run")
+    flags = WIDE | {"buffer_size": 80, "checkpoint_frequency": 96, "total_timesteps": 192}
+    interrupted_run(DQN, 50, **flags)
+    interrupted_run(DQN, 150, **flags)
+    earlier_chunks = set(Path("run/chunks").iterdir())
+    DQN.run(**flags)
+    assert foreign.items() <= contents("run").items()
+    assert {path.name for path in earlier_chunks if path.exists()} == {"mine.bin"}  # The replay has wrapped since.
+    assert len(list(Path("run").glob("set-aside-events.*"))) == 1  # The first start's, which reached no checkpoint.
+
+
+@pytest.mark.parametrize("started", [True, False], ids=["an unfinished run", "an empty folder"])
+def test_a_run_that_another_process_finishes_just_before_the_lock_is_left_alone(started, monkeypatch):
+    if started:
+        interrupted_run(PPO, 100, "Walk", run_dir="run", checkpoint_frequency=32)
+    take_folder = PPO.Run.take_folder
+    finished = {}
+
+    def after_the_other(run):
+        monkeypatch.setattr(PPO.Run, "take_folder", take_folder)
+        PPO.run("Walk", run_dir="run")
+        finished.update(contents("run"))
+        take_folder(run)
+
+    monkeypatch.setattr(PPO.Run, "take_folder", after_the_other)
+    if started:
+        assert PPO.run("Walk", run_dir="run")["global_step"] == 128
+    else:
+        with pytest.raises(PPO.RunError, match="Another run has just been started"):
+            PPO.run("Walk", run_dir="run")
+    assert contents("run") == finished
+
+
+@pytest.mark.parametrize("age", ["new", "released", "released, with no checkpoint"])
+@pytest.mark.parametrize(("owner", "other"), [("ppo", "ppo_jax"), ("ddpg", "td3"), ("dqn", "c51")])
+def test_another_scripts_run_is_refused_by_name(owner, other, age):
+    if age == "new":
+        Script(owner).run(run_dir="run", total_timesteps=32, exp_name="mine")
+    else:
+        shutil.copytree(SAVED / "format-1" / owner, "run")
+    if "no checkpoint" in age:
+        Path("run/checkpoint.npz").unlink()
+        Path("run/result.json").unlink()
+    for words in (["--resume", "run", "--total-timesteps", "500"], ["--evaluate", "run"]):
+        assert f"started by {owner}.py" in refusal(Script(other), *words)
+
+
+def test_an_edited_script_gets_a_notice_and_every_starts_hash_is_kept(monkeypatch, capsys):
+    path = Path(shutil.copy(PPO.path, "my_idea.py"))
+    monkeypatch.setattr(PPO.module, "__file__", str(path))
+    hashes = []
+    for budget, edit in (32, ""), (64, ""), (96, "# An edit\n"):
+        path.write_bytes(path.read_bytes() + edit.encode())
+        hashes.append(hashlib.sha256(path.read_bytes()).hexdigest())
+        PPO.run(run_dir="run", total_timesteps=budget)
+        assert ("my_idea.py differs from the script that last trained" in capsys.readouterr().err) == bool(edit)
+    assert [tuple(start.values()) for start in config()["starts"]] == list(zip([0, 32, 64], hashes))
+    assert "started by my_idea.py (a copy of ppo.py)" in refusal(DQN, "--resume", "run")
+
+
+@pytest.mark.parametrize(("damage", "released"), [(b"", False), (b"[]", True), (b'{"global_step": null}', True)])
+def test_the_advice_for_a_damaged_result_gives_it_back(damage, released):
+    if released:
+        shutil.copytree(SAVED / "format-1/ppo", "run")
+    else:
+        PPO.run(run_dir="run", eval_episodes=2)
+    path = Path("run/result.json")
+    result = json.loads(path.read_text())
+    logged = curves("run")
+    path.write_bytes(damage)
+    assert "result.json is damaged. Delete it" in refusal(PPO, "--resume", "run")
+    path.unlink()
+    PPO.main(["--resume", "run"])
+    assert json.loads(path.read_text()) == result | {"sps": None}
+    assert curves("run") == logged
+
+
+def test_the_advice_for_a_damaged_checkpoint_keeps_the_curves_whole():
+    flags = {"run_dir": "run", "checkpoint_frequency": 32}
+    interrupted_run(PPO, 40, "Walk", **flags)
+    backup = Path("run/checkpoint.npz").read_bytes()
+    interrupted_run(PPO, 70, "Walk", **flags)
+    interrupted_run(PPO, 100, "Walk", **flags)
+    Path("run/checkpoint.npz").write_bytes(backup[:-200])
+    assert "Restore a backup, or start afresh in a new --run-dir" in refusal(PPO, "--resume", "run")
+    Path("run/checkpoint.npz").write_bytes(backup)
+    PPO.main(["--resume", "run"])
+    assert repeatable_curves("run") == repeatable_curves(PPO.run("Walk")["run_dir"])
+
+
+@pytest.mark.parametrize("damage", ["missing", "changed"])
+def test_a_damaged_chunk_is_found_and_the_agent_still_plays(damage):
+    DQN.run(**WIDE, learning_starts=128)
+    chunk = min(Path("run/chunks").iterdir())
+    chunk.write_bytes(bytes(chunk.stat().st_size))
+    if damage == "missing":
+        chunk.unlink()
+    message = refusal(DQN, "--resume", "run", "--total-timesteps", "200")
+    assert "is damaged" in message and chunk.name in message
+    assert DQN.load_agent("run").act(np.zeros((1, 4096))).shape == (1,)
+
+
+def test_a_tensorboard_that_watches_a_resume_has_each_point_once():
+    flags = {"run_dir": "run", "checkpoint_frequency": 64}
+    interrupted_run(PPO, 110, "Walk", **flags)
+    watcher = EventAccumulator("run", size_guidance={"tensors": 0}, tensor_size_guidance={"scalars": 0})
+    assert [point.step for point in watcher.Reload().Tensors("losses/loss")] == [32, 64, 96]
+    PPO.run("Walk", **flags)
+    watcher.Reload()
+    for tag, points in curves("run").items():
+        if tag != "charts/SPS":
+            assert [point.step for point in watcher.Tensors(tag)] == [step for step, _ in points], tag
+
+
+def test_what_a_researcher_adds_to_an_agent_is_saved_or_named(monkeypatch):
+    original = PPO.Agent.__init__
+
+    def with_additions(self, *arguments):
+        original(self, *arguments)
+        self.temperature = torch.nn.Parameter(torch.zeros(1))
+        self.ensemble = [torch.nn.Linear(1, 1)]
+        self.bonus_moments = PPO.Moments(())
+        self.visits = 0
+        self.constant = 0.5
+        self._scratch = np.zeros(3)
+
+    def counting_update(self, *arguments, update=PPO.Agent.update):
+        self.visits += 1
+        self.temperature.data += 1
+        return update(self, *arguments)
+
+    def named_in_warnings():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            folder = PPO.run()["run_dir"]
+        return folder, [str(warning.message).split()[0] for warning in caught if "left out" in str(warning.message)]
+
+    assert named_in_warnings()[1] == []
+    monkeypatch.setattr(PPO.Agent, "__init__", with_additions)
+    monkeypatch.setattr(PPO.Agent, "update", counting_update)
+    assert named_in_warnings()[1] == ["Agent.temperature", "Agent.ensemble", "Agent.bonus_moments", "Agent.visits"]
+    monkeypatch.setattr(PPO.Agent, "LEARNER", (*PPO.Agent.LEARNER, "temperature", "ensemble"))
+    folder, names = named_in_warnings()
+    assert names == ["Agent.bonus_moments", "Agent.visits"]
+    assert PPO.load_agent(folder).temperature.item() == 4
+
+
+def random_steps(script, shape, dtype, count):
+    """Batches of 64 transitions, each of which brings one new frame, or one new vector."""
+    generator = np.random.default_rng(0)
+    after = generator.integers(256, size=(64, *shape), dtype=np.uint8).astype(dtype)
+    for _ in range(count):
+        before = after
+        after = generator.integers(256, size=(64, *shape), dtype=np.uint8).astype(dtype)
+        if script.atari:
+            after[:, :-1] = before[:, 1:]
+        never = np.zeros(64, bool)
+        yield script.Transitions(before, np.zeros(64, int), generator.random(64), after, never, never)
+
+
+@pytest.mark.parametrize("kind", ["flat", "image", "atari"])
+def test_what_is_written_grows_no_faster_than_the_run(kind, monkeypatch):
+    script = Script("dqn_atari") if kind == "atari" else DQN
+    flags = lab("Static") | {"encoder": "cnn"} if kind == "image" else {}
+    args = script.args(**flags, buffer_size=10**6, num_envs=64)
+    if kind == "atari":
+        shape = (4, 4, 4)
+        spaces = script.Spaces(shape, 2)
+    else:
+        with script.Envs(args, 1, "test") as envs:
+            spaces = envs.spaces
+        shape = (spaces.observation_size,)
+    make = script.ReplayBuffer if script.atari else script.make_replay
+    replay = make(args, spaces)
+    loaded = make(args, spaces)
+    # All sizes are scaled down. As at full size, a block is no whole number of chunks.
+    replay.block_size = loaded.block_size = 640
+    monkeypatch.setattr(script.module, "CHUNK_BYTES", 80_000)
+    monkeypatch.setattr(script.os, "fsync", lambda descriptor: None)
+
+    written = []
+    count = 100 if kind == "image" else 1280
+    for index, step in enumerate(random_steps(script, shape, getattr(spaces, "dtype", np.uint8), count), 1):
+        replay.add(step)
+        if index % (count // 10) == 0:
+            old = set(Path().glob("chunks/*"))
+            script.save_checkpoint(Path(), {"replay": replay.state(), "progress": {}})
+            new = {Path("checkpoint.npz"), *Path().glob("chunks/*")} - old
+            written.append(sum(path.stat().st_size for path in new))
+            with np.load("checkpoint.npz") as file:
+                assert sum(file[key].nbytes for key in file if key.startswith("array_")) <= script.CHUNK_BYTES
+    held = sum(map(len, contents(".").values()))
+    assert sum(written) < 2 * held  # To write it all each time would be 5.5 times.
+    script.load_checkpoint(Path(), replay=loaded)
+    assert_equal(tuple(loaded.sample(50)), tuple(replay.sample(50)))
+
+
+def test_saving_an_image_replay_holds_one_block_at_a_time(monkeypatch):
+    args = DQN.args(**lab("Static", shape=(32, 32)), encoder="cnn", num_envs=64)
+    with DQN.Envs(args, 1, "test") as envs:
+        replay = DQN.make_replay(args, envs.spaces)
+    replay.block_size = 128
+    monkeypatch.setattr(DQN.module, "CHUNK_BYTES", 150_000)
+    for step in random_steps(DQN, (1024,), np.uint8, 40):  # 2.6 MB in 20 blocks.
+        replay.add(step)
+    tracemalloc.start()
+    DQN.save_checkpoint(Path(), {"replay": replay.state()})
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 1_000_000
+
+
+def test_other_evaluation_flags_for_a_finished_run_get_a_notice(capsys):
+    PPO.run(run_dir="run", total_timesteps=32)
+    for words in [], ["--eval-episodes", "3"]:
+        PPO.main(["--resume", "run", *words])
+        assert ("is finished, and its result stands. Use --evaluate" in capsys.readouterr().err) == bool(words)
+
+
+@pytest.mark.parametrize("released", [False, True], ids=["new", "released"])
+def test_evaluating_on_an_env_with_other_spaces_names_both(released):
+    if released:
+        shutil.copytree(SAVED / "format-1/ppo", "run")
+    else:
+        PPO.run(run_dir="run", total_timesteps=32)
+    message = refusal(PPO, "--evaluate", "run", "--env-id", "Acrobot-v1")
+    assert "(4,), float32) and actions Discrete(2), but this env has" in message
+    assert message.endswith("(6,), float32) and actions Discrete(3).")
+
+
+@pytest.mark.parametrize(("name", "device"), [("ppo", "cpu"), ("dqn_jax", "cpu:0")])
+def test_the_device_is_printed_and_recorded(name, device, capsys):
+    Script(name).run(run_dir="run", total_timesteps=4)
+    assert f"Training on {config()['device']} from step 0, in run" in capsys.readouterr().err
+    assert config()["device"].lower().replace("tfrt_cpu_", "cpu:") == device
