@@ -325,7 +325,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for torch: written by plainrl 0.2.0, checksum 6993aa1b89 ----
+# ---- Plumbing for torch: written by plainrl 0.2.0, checksum 9c2158bb66 ----
 
 import collections
 import contextlib
@@ -1997,6 +1997,14 @@ def write_json_file(path: Path, content: dict[str, Any], durable: bool = True) -
         file.write(json.dumps(content, indent=2, default=os.fspath).encode())
 
 
+# A run of version 0.1.0 has only the hash of its script. This is how those of the unedited scripts begin.
+FIRST_RELEASE = """
+a1c141=c51 7ba96f=c51_atari c36e4e=c51_atari_jax e1ae94=c51_jax b96cd2=ddpg 2695f9=ddpg_jax 75ccdc=dqn f787b5=dqn_atari
+4c8fbf=dqn_atari_jax b64a81=dqn_jax 2ce8c4=ppo 2a7bf4=ppo_atari dfd6e6=ppo_atari_jax 18efc8=ppo_atari_xla_jax
+e0c8a0=ppo_jax 7a29af=ppo_xla_jax b70a85=sac 7bdd7b=sac_jax 4f6f44=sarsa ede675=sarsa_jax 5448fb=td3 c6e173=td3_jax
+"""
+
+
 class Script(NamedTuple):
     name: str | None  # Its SCRIPT_NAME, which a copy keeps. Scripts from version 0.1.0 have none.
     path: Path
@@ -2031,11 +2039,14 @@ class Script(NamedTuple):
 
     def require_own(self, folder: Path, config: dict[str, Any]) -> None:
         flags = config["args"]
+        names = dict(pair.split("=") for pair in FIRST_RELEASE.split())
+        if released := names.get(config.get("script_hash", "")[:6]):
+            config.setdefault("script", {"name": released, "file": f"{released}.py"})
         their_name = config.get("script", {}).get("name")
         ours = [field.name for field in dataclasses.fields(self.args_class)]
         if their_name and self.name:
             other = their_name != self.name
-        else:  # Version 0.1.0 recorded no script. But a run is named after it by default, and has all its flags.
+        else:  # A copy from version 0.1.0 has no name. But a run is named after it by default, and has all its flags.
             renamed = flags["exp_name"] not in (self.name, self.path.stem)
             first_flags = set(ours[: ours.index("seed")]) | ({"cuda"} & set(ours))
             other = renamed and not first_flags <= set(flags) and not (folder / "checkpoint.npz").exists()

@@ -102,37 +102,41 @@ def held_runs(count):
     return [read(path)[0] for path in Path().glob("*.held")]
 
 
-def release_and_finish(cluster, pids):
-    """Waits until Slurm has stopped the runs, and then lets their requeued jobs go on."""
-    wait_for(lambda: not any(map(alive, pids)), seconds=180)
+def release_and_finish(cluster, pids, stuck=False):
+    """Lets the runs take their step once they are asked to stop, or if `stuck`, only once they are killed."""
+    logs = list(Path("my runs").glob("*/*/*/log.txt"))
+    wait_for(lambda: all("Stopping" in log.read_text("utf-8") for log in logs), seconds=180)
+    wait_for(lambda: not stuck or not any(map(alive, pids)))
     Path("hold").unlink()
-    wait_for(lambda: cluster("squeue", "--noheader", "--array", "--format=%T").split() == ["PENDING"] * len(pids))
-    for job in cluster("squeue", "--noheader", "--array", "--format=%i").split():
+    listing = "squeue", "--noheader", "--array", "--partition=low"
+    wait_for(lambda: cluster(*listing, "--format=%T").split() == ["PENDING"] * len(pids))
+    for job in cluster(*listing, "--format=%i").split():
         cluster("scontrol", "update", f"JobId={job}", "StartTime=now")  # Or it would wait for two minutes.
     wait_for(lambda: not cluster("squeue", "--noheader"))
 
 
-def test_an_array_that_is_preempted_goes_on_from_its_checkpoints(cluster):
+@pytest.mark.parametrize(("stuck", "step"), [(False, 80), (True, 64)], ids=["saving", "stuck"])
+def test_an_array_that_is_preempted_goes_on_from_where_it_saved(cluster, stuck, step):
     prepare([1, 2], "cpus-per-task = 1")
     assert "2 submitted, 0 already in the queue" in submit(cluster)
     pids = held_runs(2)
     assert "0 submitted, 2 already in the queue" in submit(cluster)
-    cluster("srun", "--partition=high", "--cpus-per-task=2", "true")
-    release_and_finish(cluster, pids)
+    cluster("sbatch", "--partition=high", "--cpus-per-task=2", "--wrap=true")
+    release_and_finish(cluster, pids, stuck)
     for seed in (1, 2):
         assert read(f"my runs/base/gated/{seed}/result.json")["global_step"] == 128
-        assert starts(f"my runs/base/gated/{seed}") == [0, 64]
+        assert starts(f"my runs/base/gated/{seed}") == [0, step]
     assert "2 finished, 0 to do" in submit(cluster)
     assert not cluster("squeue", "--noheader")
 
 
-def test_a_job_that_is_out_of_time_goes_on_from_its_checkpoint(cluster):
+def test_a_job_that_is_out_of_time_saves_and_goes_on(cluster):
     prepare([1], "time = 2\nsignal-delay-s = 45")
     submit(cluster)
     release_and_finish(cluster, held_runs(1))
     assert "this job is timed-out" in next(Path("my runs/.slurm").glob("*.out")).read_text()
     assert read("my runs/base/gated/1/result.json")["global_step"] == 128
-    assert starts("my runs/base/gated/1") == [0, 64]
+    assert starts("my runs/base/gated/1") == [0, 80]
 
 
 @pytest.mark.parametrize(

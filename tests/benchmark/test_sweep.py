@@ -24,7 +24,8 @@ from sweep_support import (
 )
 
 from plainrl.benchmark import report, sweep
-from plainrl.benchmark.local import share_out
+from plainrl.benchmark.jobs import Job
+from plainrl.benchmark.local import run_locally, share_out
 
 # A user's edit. With one env the script crashes, after overwriting its original while the next run is waiting.
 CRASH = """
@@ -84,7 +85,7 @@ def test_a_users_copy_of_a_released_script_runs_from_its_snapshot_and_a_failure_
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
-def test_ctrl_c_leaves_no_process_and_the_same_command_goes_on(capsys):
+def test_ctrl_c_has_the_runs_save_and_leaves_no_process_and_the_same_command_goes_on(capsys):
     Path("gated_env.py").write_text(GATED_ENV)
     Path("suite.toml").write_text(GATED_SUITE + "env-kwargs = { helper = true }")
     Path("hold").touch()
@@ -107,20 +108,50 @@ def test_ctrl_c_leaves_no_process_and_the_same_command_goes_on(capsys):
         assert list(map(alive, pids)) == [True, True]
     finally:
         os.killpg(first.pid, signal.SIGINT)  # As a terminal does.
+        try:
+            wait_for(lambda: "Stopping" in (folder / "log.txt").read_text("utf-8"), seconds=20)
+        finally:
+            Path("hold").unlink()
         errors = first.communicate(timeout=30)[1]
-    assert first.returncode == 1
-    assert errors.splitlines()[-1].startswith("Interrupted.")
+    assert first.returncode == 130
+    assert errors.splitlines()[-1] == "Stopped with 0 of 1 runs finished. The same command goes on."
     wait_for(lambda: not any(map(alive, pids)), seconds=5)
     assert not (folder / "exit-status.txt").exists()
 
-    Path("hold").unlink()
     for _ in range(2):
         sweep.main(["suite.toml"])
         assert "1 of 1 runs finished" in capsys.readouterr().out
-        assert starts(folder) == [0, 64]
+        assert starts(folder) == [0, 80]
 
     Path("suite.toml").write_text(Path("suite.toml").read_text().replace("128", "256"))
     assert len(dry_run(capsys, "suite.toml")) == 1  # A larger budget is work to do.
+
+
+# A run that never comes to a safe point. It stops the sweep with SIGTERM, and presses Ctrl-C once it has been asked.
+STUCK_RUN = """
+import os, pathlib, signal, time
+
+def press_ctrl_c(number, frame):
+    time.sleep(0.35)
+    os.kill(os.getppid(), signal.SIGINT)
+
+signal.signal(signal.SIGTERM, press_ctrl_c)
+pathlib.Path(f"{os.getpid()}.pid").touch()
+os.kill(os.getppid(), signal.SIGTERM)
+time.sleep(20)
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends a POSIX signal")
+def test_after_sigterm_no_run_is_started_and_ctrl_c_kills_one_that_is_stuck(request):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, previous))
+    Path("stuck.py").write_text(STUCK_RUN)
+    jobs = [Job("base", "env", seed, Path(str(seed)), Path("stuck.py"), [], 128, []) for seed in (1, 2)]
+    with pytest.raises(KeyboardInterrupt):
+        run_locally(jobs, workers=1)
+    (started,) = Path().glob("*.pid")
+    assert not alive(int(started.stem)) and not jobs[0].failed
 
 
 def test_workers_share_out_cores_and_gpus():

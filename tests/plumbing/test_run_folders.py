@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+import tarfile
 import tracemalloc
 import warnings
 from pathlib import Path
@@ -69,18 +70,31 @@ def test_a_run_that_another_process_finishes_just_before_the_lock_is_left_alone(
     assert contents("run") == finished
 
 
-@pytest.mark.parametrize("age", ["new", "released", "released, with no checkpoint"])
-@pytest.mark.parametrize(("owner", "other"), [("ppo", "ppo_jax"), ("ddpg", "td3"), ("dqn", "c51")])
-def test_another_scripts_run_is_refused_by_name(owner, other, age):
-    if age == "new":
-        Script(owner).run(run_dir="run", total_timesteps=32, exp_name="mine")
-    else:
-        shutil.copytree(SAVED / "format-1" / owner, "run")
-    if "no checkpoint" in age:
+@pytest.mark.parametrize(("owner", "other"), [("ppo", "ppo_jax"), ("ddpg", "td3")])
+def test_another_scripts_run_is_refused_by_name(owner, other):
+    Script(owner).run(run_dir="run", total_timesteps=32, exp_name="mine")
+    for words in (["--resume", "run"], ["--evaluate", "run"], Script(other).command(run_dir="run")):
+        assert f"started by {owner}.py, not by this {other}.py" in refusal(Script(other), *words)
+
+
+@pytest.mark.parametrize("saved", [True, False], ids=["saved", "never saved"])
+def test_a_run_of_an_edited_released_script_is_told_by_its_name_and_flags(saved):
+    shutil.copytree(SAVED / "format-1/ddpg", "run")
+    if not saved:
         Path("run/checkpoint.npz").unlink()
         Path("run/result.json").unlink()
-    for words in (["--resume", "run", "--total-timesteps", "500"], ["--evaluate", "run"]):
-        assert f"started by {owner}.py" in refusal(Script(other), *words)
+    assert "started by ddpg.py" in refusal(Script("td3"), "--resume", "run", "--total-timesteps", "500")
+
+
+def test_a_run_of_an_unedited_released_script_is_told_by_its_hash():
+    shutil.copytree(SAVED / "format-1/ddpg", "run")
+    with tarfile.open(ROOT / "tests/product/released_scripts.tar.xz") as archive:
+        sources = {Path(member.name).name: archive.extractfile(member).read() for member in archive}
+    del sources["td3.py"]
+    for name, source in sources.items():
+        Path("run/config.json").write_text(json.dumps(config() | {"script_hash": hashlib.sha256(source).hexdigest()}))
+        with pytest.raises(Script("td3").RunError, match=f"started by {name}, not by this td3.py"):
+            Script("td3").read_config(Path("run"))
 
 
 def test_an_edited_script_gets_a_notice_and_every_starts_hash_is_kept(monkeypatch, capsys):

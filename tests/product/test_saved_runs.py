@@ -19,11 +19,15 @@ UNFINISHED = ROOT / "tests/saved_runs/unfinished-format-1/dqn"
 
 def stored(path):
     """The agent and replay in a checkpoint, read as docs/running.md describes the file."""
+
+    def restore(node):
+        if "chunks" not in node:
+            return file.get(node.get("$array", ""), node)
+        content = b"".join(Path(path).with_name("chunks").joinpath(name).read_bytes() for name in node["chunks"])
+        return np.frombuffer(content, file[node["$array"]].dtype).reshape(node["shape"])
+
     with np.load(path) as file:
-        return {
-            name: json.loads(file[name].item(), object_hook=lambda node: file.get(node.get("$array", ""), node))
-            for name in {"agent", "replay"} & {*file}
-        }
+        return {name: json.loads(file[name].item(), object_hook=restore) for name in {"agent", "replay"} & {*file}}
 
 
 def test_every_released_script_for_vectors_has_a_saved_run():
@@ -51,10 +55,11 @@ def test_a_saved_run_evaluates_as_it_did_and_goes_on_with_all_its_state(script, 
         saves.append(stored("run/checkpoint.npz"))
 
     monkeypatch.setattr(script.module, "save_checkpoint", save_and_read)
-    script.main(["--resume", "run", "--total-timesteps", "128", "--eval-episodes", "0"])
+    budget = json.loads((folder / "config.json").read_text())["args"]["total_timesteps"] + 64
+    script.main(["--resume", "run", "--total-timesteps", str(budget), "--eval-episodes", "0"])
     assert_equal(saves[0], stored(folder / "checkpoint.npz"))
     new = json.loads(Path("run/result.json").read_text())
-    assert new["global_step"] >= 128
+    assert new["global_step"] >= budget
     if not script.xla:  # 64 more steps: an update for each 4, or two rollouts of 2 epochs x 2 minibatches.
         assert new["updates"] - old["updates"] == (16 if script.replay else 8)
     logged = curves("run")
