@@ -50,9 +50,7 @@ class Args:
     end_e: ZeroToOne = 0.02  # Epsilon's floor
     exploration_fraction: ZeroToOne = 0.1  # The share of the budget over which epsilon falls
     huber_delta: Positive[float] = 30.0  # Errors are clipped here. The paper's 1 suits values of about 1 to 10
-    init_scale: Positive[float] = (
-        3.0  # Multiplies the hidden layers' first weights. At 1, CartPole often collapses late
-    )
+    init_scale: Positive[float] = 3.0  # Multiplies the hidden layers' first weights. At 1, CartPole often collapses
     double_q: bool = False  # Let the online network choose the target's action (van Hasselt et al. 2016)
     dueling: bool = False  # Learn Q as a state's value plus each action's advantage (Wang et al. 2016)
     hidden_sizes: Positive[tuple[int, ...]] = (64, 64)  # Layer widths

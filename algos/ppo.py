@@ -79,6 +79,7 @@ class Args:
 
     encoder: Literal["mlp", "cnn", "impala"] = "mlp"  # What images go through. mlp flattens them
     action_mask: bool = False  # Take only the actions that the env says are legal
+    rpo_alpha: float = 0.0  # RPO: in the loss, move each continuous action's mean by uniform noise within this
 
     def __post_init__(self) -> None:
         check_flags(self)
@@ -273,6 +274,7 @@ class Agent:
         self.args = args
         self.spaces = spaces
         self.discrete = spaces.action_kind in ("discrete", "multi_discrete")
+        require(not (args.rpo_alpha and self.discrete), "--rpo-alpha is for continuous actions.", "rpo_alpha")
         self.updates = 0
         self.generator = np.random.default_rng(derive_seeds(args.seed, "agent"))
         self.normalizer = Normalizer(args, spaces)
@@ -362,6 +364,13 @@ class Agent:
         history = [self.step(Samples(*batch)) for batch in zip(*shuffled)]
         return {tag: torch.cat([step[tag] for step in history]).float().mean() for tag in history[0]}
 
+    def perturb(self, samples: Samples) -> Samples:
+        """RPO (Rahman and Xue 2022) scores an action a under the mean plus noise z, which is to score a - z."""
+        if not self.args.rpo_alpha:
+            return samples
+        shifts = self.args.rpo_alpha * self.generator.uniform(-1, 1, samples.actions.shape).astype(np.float32)
+        return samples._replace(actions=samples.actions - to_device([shifts], self.device)[0])
+
     def update(self, rollout: Transitions, learning_rate: float) -> dict[str, Any]:
         """Learn from a rollout whose fields are (steps, envs, ...)."""
         args = self.args
@@ -371,7 +380,7 @@ class Agent:
         epochs = []
         for _ in range(args.update_epochs):
             minibatches = self.generator.choice(len(samples.values), shape, replace=False)
-            epochs.append(self.epoch(samples, minibatches, learning_rate))
+            epochs.append(self.epoch(self.perturb(samples), minibatches, learning_rate))
             self.updates += args.num_minibatches
             if args.target_kl is not None and float(epochs[-1]["losses/approx_kl"]) > args.target_kl:
                 break

@@ -76,6 +76,8 @@ class Args:
     eval_env_kwargs: str = "{}"  # JSON laid over --env-kwargs in evaluation, as for levels that training never saw
     # ---- End of the run flags ----
 
+    rpo_alpha: float = 0.0  # RPO: in the loss, move each continuous action's mean by uniform noise within this
+
     def __post_init__(self) -> None:
         check_flags(self)
         fewest = self.num_envs * (self.num_steps // 2)  # Up to half of an env's steps are resets.
@@ -241,6 +243,7 @@ class Agent:
         self.args = args
         self.spaces = spaces
         self.discrete = spaces.action_kind == "discrete"
+        require(not (args.rpo_alpha and self.discrete), "--rpo-alpha is for continuous actions.", "rpo_alpha")
         self.updates = 0
         self.generator = np.random.default_rng(derive_seeds(args.seed, "agent"))
         self.network = ActorCritic(args.hidden_sizes, spaces)
@@ -347,18 +350,21 @@ class Agent:
         return learner, {tag: masked_mean(values, batches.real) for tag, values in history.items()}
 
     def epochs(
-        self, learner: Learner, samples: Samples, orders: Array, learning_rate: float
+        self, learner: Learner, samples: Samples, orders: Array, learning_rate: float, shifts: Array | None = None
     ) -> tuple[Learner, dict[str, Array], Array]:
         """An epoch for each row of `orders`. Those after the KL passes --target-kl are thrown away, and not counted."""
         limit = math.inf if self.args.target_kl is None else self.args.target_kl
 
-        def one_more(carry: tuple[Learner, Array], order: Array) -> Any:
+        def one_more(carry: tuple[Learner, Array], inputs: Any) -> Any:
             learner, going = carry
-            trained, metrics = self.epoch(learner, samples, order, learning_rate)
+            order, shift = inputs
+            # RPO (Rahman and Xue 2022) scores an action a under the mean plus noise z, which is to score a - z.
+            perturbed = samples if shift is None else samples._replace(actions=samples.actions - shift)
+            trained, metrics = self.epoch(learner, perturbed, order, learning_rate)
             learner = jax.tree.map(functools.partial(jnp.where, going), trained, learner)
             return (learner, going & ~(metrics["losses/approx_kl"] > limit)), (metrics, going)
 
-        (learner, _), (history, counted) = jax.lax.scan(one_more, (learner, jnp.array(True)), orders)
+        (learner, _), (history, counted) = jax.lax.scan(one_more, (learner, jnp.array(True)), (orders, shifts))
         metrics = {tag: masked_mean(values, counted) for tag, values in history.items()}
         error_variance = masked_variance(samples.advantages, samples.real)
         unexplained = error_variance / (masked_variance(samples.returns, samples.real) + 1e-8)
@@ -366,12 +372,20 @@ class Agent:
 
     @functools.partial(jax.jit, static_argnames=("self", "envs"), donate_argnames="learner")
     def iterate(
-        self, envs: Envs, learner: Learner, state: PoolState, sums: Array, noise: Array, orders: Array, rate: float
+        self,
+        envs: Envs,
+        learner: Learner,
+        state: PoolState,
+        sums: Array,
+        noise: Array,
+        orders: Array,
+        rate: float,
+        shifts: Array | None = None,
     ) -> tuple[Learner, PoolState, Array, Any]:
         state, (rollout, report) = jax.lax.scan(functools.partial(self.collect, envs, learner), state, noise)
         learner, sums, rollout = self.rescale(learner, sums, rollout, report.real.flatten())
         samples = self.prepare(learner["network"], rollout, report.real.flatten())
-        learner, metrics, epoch_count = self.epochs(learner, samples, orders, rate)
+        learner, metrics, epoch_count = self.epochs(learner, samples, orders, rate, shifts)
         return learner, state, sums, (metrics, epoch_count, report)
 
     def update(self, envs: Envs, learning_rate: float) -> tuple[dict[str, Any], Report]:
@@ -382,7 +396,10 @@ class Agent:
         orders = np.array(
             [self.generator.permutation(args.num_steps * args.num_envs) for _ in range(args.update_epochs)]
         )
-        inputs = to_device([noise, orders, learning_rate])
+        draws = [noise, orders, learning_rate]
+        if args.rpo_alpha:
+            draws.append(args.rpo_alpha * self.generator.uniform(-1, 1, (*orders.shape, envs.spaces.action_size)))
+        inputs = to_device(draws)
         self.learner, envs.state, self._sums, outputs = self.iterate(
             envs, self.learner, envs.state, self._sums, *inputs
         )

@@ -45,7 +45,7 @@ class Args:
     q_lr: float = 1e-3  # Adam's step size for the critics and the temperature
     gamma: ZeroToOne = 0.99  # Discount factor
     tau: ZeroToOne = 0.005  # The share of the way to its network that a target moves
-    policy_frequency: Positive[int] = 1  # Every this many critic updates, the actor takes as many steps
+    policy_frequency: Positive[int] = 1  # Critic updates between the actor's turns
     target_network_frequency: Positive[int] = 1  # Critic updates between moves of the targets
     alpha: float = 0.2  # The temperature, or its first value if it is tuned
     autotune: bool = True  # Tune the temperature
@@ -78,6 +78,7 @@ class Args:
     # ---- End of the run flags ----
 
     encoder: Literal["mlp", "cnn", "impala"] = "mlp"  # What images go through. mlp flattens them
+    actor_steps: Positive[int | None] = None  # Actor updates in each of its turns (default: --policy-frequency)
 
     def __post_init__(self) -> None:
         check_flags(self)
@@ -264,7 +265,8 @@ class Agent:
         """One critic update for each batch. Fields are (batches, batch_size, ...). Returns the latest metrics."""
         # Each update has a draw for the target, and one for each step that the actor may take.
         count, *shape = batches.actions.shape
-        noises = self.generator.standard_normal((count, 1 + self.args.policy_frequency, *shape), np.float32)
+        actor_steps = self.args.actor_steps or self.args.policy_frequency
+        noises = self.generator.standard_normal((count, 1 + actor_steps, *shape), np.float32)
         metrics: dict[str, Tensor] = {}
         for *fields, noise in zip(*to_device([*batches, noises], self.device)):
             batch = Transitions(*fields)

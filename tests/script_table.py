@@ -116,7 +116,7 @@ TD3 = Algorithm(
     replay=True,
     tags=f"{DDPG.tags} qf2_values qf2_loss qf_loss",
     learning_flags=DDPG.learning_flags | {"tau": 0.4},
-    twin_cases=(CONTINUOUS_JUMBLE | {"tau": 0.1, "gradient_steps": 3, "policy_noise": 0.5},),
+    twin_cases=({"tau": 0.1, "gradient_steps": 3, "policy_noise": 0.5}, CONTINUOUS_JUMBLE),
     cleanrl_flags=f"{DDPG.cleanrl_flags} --policy-noise 0.3 --noise-clip 0.4",
 )
 SAC = Algorithm(

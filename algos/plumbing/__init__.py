@@ -21,6 +21,8 @@ MODULES: dict[str, set[str]] = {
     "wrappers": set(),
     "episodes": set(),
     "single_envs": set(),
+    "pools": set(),
+    "games": set(),
     "backends": set(),
     "envs": set(),
     "atari": {"atari"},

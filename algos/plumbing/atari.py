@@ -1,19 +1,15 @@
-"""Atari games on EnvPool."""
+"""The envs of the scripts that play only Atari. Their agents see stacks of frames, and not flat rows."""
 
 from __future__ import annotations
 
-import contextlib
-import json
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .backends import make_pool
-from .episodes import Tally
-from .errors import refusal, require
+from .errors import refusal
+from .games import Games
 from .protocols import Args
-from .spaces import Transitions
 from .streams import derive_seeds
 
 
@@ -28,82 +24,7 @@ class Spaces(NamedTuple):
         return array
 
 
-def env_options(args: Args) -> dict[str, Any]:
-    """EnvPool does the rest by default: 1 to 30 no-ops, fire on reset, skip 4, 84 x 84 grey, and 4 frames stacked."""
-    options: dict[str, Any] = {
-        "episodic_life": True,
-        "reward_clip": True,
-        "repeat_action_probability": 0.25 if args.env_id.startswith("ALE/") else 0.0,
-        "max_episode_steps": 27_000,
-    }
-    options |= json.loads(args.env_kwargs)
-    if args.capture_video:
-        options["render_mode"] = "rgb_array"
-    return options
-
-
-def check_game_options(options: dict[str, Any]) -> None:
-    """EnvPool checks none of these, and crashes the process or plays nonsense."""
-    for name, least, reason in [
-        ("noop_max", 1, "At 1, every game starts alike."),
-        ("stack_num", 1, "At 1, the agent sees the newest frame alone."),
-        ("frame_skip", 1, "At 1, no frame is skipped."),
-        ("img_height", 36, "The convolutions need frames of 36 x 36 or more."),
-        ("img_width", 36, "The convolutions need frames of 36 x 36 or more."),
-    ]:
-        value = options.get(name, least)
-        fault = f"{name} in --env-kwargs is {value!r}, but must be a whole number of {least} or more. {reason}"
-        require(isinstance(value, int) and value >= least, fault, "env_kwargs")
-    chance = options["repeat_action_probability"]
-    fault = f"repeat_action_probability in --env-kwargs is {chance!r}, but must be from 0 to 1."
-    require(isinstance(chance, int | float) and 0 <= chance <= 1, fault, "env_kwargs")
-    require(options.get("gray_scale", True), "The Atari scripts take grey frames only: drop gray_scale.", "env_kwargs")
-    require("task" not in options, "--env-id chooses the game: drop task from --env-kwargs.", "env_kwargs")
-
-
-def make_games(args: Args, seeds: list[int], max_steps: float) -> Any:
-    options = env_options(args)
-    options["max_episode_steps"] = min(options["max_episode_steps"], max_steps)
-    check_game_options(options)
-    game = args.env_id.removeprefix("ALE/").replace("NoFrameskip-v4", "-v5")
-    return make_pool(game, seeds, options, atari=True)
-
-
-def began_new_game(lives_before: Any, lives: Any, frames: Any) -> Any:
-    """Whether each env's game ended in the no-ops after a lost life. EnvPool then starts another, and sets no flag.
-
-    More lives could be a bonus, but only a new game also fills the stack with its first frame.
-    """
-    return (lives > lives_before) & (frames == frames[:, -1:]).all((1, 2, 3))
-
-
-class Envs(contextlib.ExitStack):
-    """Atari games. Transitions have clipped rewards and end with each life; episodes are whole games, raw."""
-
+class Envs(Games):
     def __init__(self, args: Args, count: int, stream: str, max_steps: float = math.inf) -> None:
-        super().__init__()
-        self.vector = make_games(args, derive_seeds(args.seed, stream, count), max_steps)
-        self.callback(self.vector.close)
+        super().__init__(args, derive_seeds(args.seed, stream, count), max_steps)
         self.spaces = Spaces(self.vector.single_observation_space.shape, int(self.vector.single_action_space.n))
-        self.observations, _ = self.vector.reset()
-        self.tally = Tally(count, args.log_info)
-
-    def step(self, actions: np.ndarray) -> tuple[Transitions, dict[int, dict[str, float]]]:
-        """Step every env, then reset those that ended. Also gives the finished games' scalars, by env index."""
-        after, rewards, terminated, truncated, info = self.vector.step(actions)
-        self.tally.add(info["reward"], info)
-        transitions = Transitions(self.observations, actions, rewards, after, terminated, truncated)
-        self.observations = after
-        over = (info["terminated"] != 0) | truncated
-        ended = (terminated | truncated).nonzero()[0].astype(np.int32)
-        if len(ended):  # EnvPool spends an ended env's next step on the reset. `reset` would throw its lives away.
-            frames, *_, restarted = self.vector.step(actions[ended], ended)
-            self.observations = after.copy()
-            order = restarted["env_id"]
-            self.observations[order] = frames
-            unflagged = order[began_new_game(info["lives"][order], restarted["lives"], frames) & ~over[order]]
-            if len(unflagged):  # Such a new game has the old one's clock, and would time out early.
-                frames, restarted = self.vector.reset(unflagged)
-                self.observations[restarted["env_id"]] = frames
-                over[unflagged] = True
-        return transitions, {index: self.tally.close(index) for index in over.nonzero()[0].tolist()}

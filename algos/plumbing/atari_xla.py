@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from .atari import Spaces, began_new_game, make_games
+from .atari import Spaces
 from .compiled_rollouts import PoolState, Report, tally_rollout
 from .episodes import Tally
 from .errors import explaining
+from .games import began_new_game, make_games
 from .jax_support import dispatch_directly
 from .protocols import Args
 from .spaces import Transitions

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import tyro
 
-from .backends import env_options
 from .command import run_command
 from .envs import Envs
 from .evaluation import play_episodes, restore_agent
+from .pools import env_options
 from .protocols import SCRIPT_NAME, Agent, Args, train
 from .run import ScriptRun
 from .script import Script

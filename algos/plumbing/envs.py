@@ -15,7 +15,9 @@ from .actions import ActionMap
 from .backends import info_keys, make_envs
 from .episodes import Tally
 from .errors import RunError, all_finite, notice, refusal, require
+from .games import Games
 from .observations import Flattener, dict_keys
+from .pools import is_game
 from .protocols import ACTION_KINDS, Args
 from .spaces import Transitions
 from .streams import derive_seeds, seeded_globals
@@ -32,6 +34,7 @@ class FlatEnvs(contextlib.ExitStack):
         self.args = args
         self.pooled = args.env_backend == "envpool"
         self.in_workers = args.env_backend == "gymnasium-async"
+        self.offers_mask = False
         self.waiting = False  # For an answer from the workers.
         self.failed = False  # An env has raised an exception, or given something that was refused.
         # Some of EnvPool's envs ignore max_episode_steps, so steps are counted here too.
@@ -47,8 +50,13 @@ class FlatEnvs(contextlib.ExitStack):
 
     def open(self, seeds: list[int]) -> None:
         self.enter_context(seeded_globals(seeds[0]))
-        self.vector = make_envs(self.args, seeds)
-        self.callback(self.close_vector)
+        self.games = None
+        if self.pooled and is_game(self.args.env_id):
+            self.games = self.enter_context(Games(self.args, seeds, self.max_steps))
+            self.vector = self.games.vector
+        else:
+            self.vector = make_envs(self.args, seeds)
+            self.callback(self.close_vector)
         self.observation_space = self.vector.single_observation_space
         self.action_space = self.vector.single_action_space
         self.legal = ActionMap(self.action_space)
@@ -58,13 +66,17 @@ class FlatEnvs(contextlib.ExitStack):
         encoder = getattr(self.args, "encoder", "mlp")
         self.flattener = Flattener(self.observation_space, self.legal, self.args.obs_keys, masked, encoder)
         self.spaces = self.flattener.spaces
-        self.observations, self.first_notes = self.restart(np.ones(len(seeds), bool), seeds)
+        if self.games:
+            self.observations = self.flatten(self.games.observations)
+        else:
+            self.observations, notes = self.restart(np.ones(len(seeds), bool), seeds)
+            self.offers_mask = any(notes["offers_mask"])
 
     def point_out_flags(self) -> None:
         """Say what the env offers that the flags leave unused."""
         if self.flattener.pictures and getattr(self.args, "encoder", None) == "mlp":
             notice(f"The env's {self.flattener.pictures[0]} is an image, and is flattened. --encoder cnn may suit it.")
-        offered = "action_mask" in dict_keys(self.observation_space) or any(self.first_notes["offers_mask"])
+        offered = "action_mask" in dict_keys(self.observation_space) or self.offers_mask
         if offered and getattr(self.args, "action_mask", None) is False:
             notice("The env offers an action mask, which is ignored. --action-mask obeys it.")
 
@@ -148,10 +160,17 @@ class FlatEnvs(contextlib.ExitStack):
     def step(self, actions: np.ndarray) -> tuple[Transitions, dict[int, dict[str, float]]]:
         """Step every env, then reset those that ended. Also gives their episodes' scalars, by env index."""
         try:
-            return self.step_and_restart(actions)
+            return self.play(self.games, actions) if self.games else self.step_and_restart(actions)
         except Exception:
             self.failed = all_finite(np.asarray(actions))  # Or else the fault is the agent's.
             raise
+
+    def play(self, games: Games, actions: np.ndarray) -> tuple[Transitions, dict[int, dict[str, float]]]:
+        transitions, episodes = games.step(actions)
+        after = self.flatten(transitions.next_observations)
+        transitions = transitions._replace(observations=self.observations, next_observations=after)
+        self.observations = self.flatten(games.observations)
+        return transitions, episodes
 
     def step_and_restart(self, actions: np.ndarray) -> tuple[Transitions, dict[int, dict[str, float]]]:
         batch, rewards, terminated, truncated, info = self.advance(actions)

@@ -82,5 +82,9 @@ def check_env_flags(args: Args) -> None:
             limit = json.loads(getattr(args, name, "{}")).get("max_episode_steps", 1)
         fault = f"max_episode_steps is {limit!r}, but must be a whole number above 0."
         require(type(limit) is int and limit > 0, fault, name)
+    fault = "EnvPool's envs can't be wrapped. Use --env-backend gymnasium, or EnvPool's options in --env-kwargs."
+    require(
+        args.env_backend != "envpool" or not getattr(args, "env_wrappers", ()), fault, "env_wrappers", "env_backend"
+    )
     fault = "--capture-video films an evaluation: raise --eval-episodes."
     require(args.eval_episodes or not args.capture_video, fault, "capture_video", "eval_episodes")

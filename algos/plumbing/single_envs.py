@@ -91,6 +91,12 @@ class SelectInfo(gym.Wrapper):
         return *outcome, {"selected": [info.get(key) for key in self.keys]}
 
 
+def seed_spaces(env: gym.Env, seed: int) -> None:
+    """Many an env samples its own spaces."""
+    env.observation_space.seed(2 * seed + 1)
+    env.action_space.seed(2 * seed + 2)
+
+
 class EnvRecipe(NamedTuple):
     """All that is needed to make an env. A worker gets this, because it may be unable to import the script's Args."""
 
@@ -103,10 +109,10 @@ class EnvRecipe(NamedTuple):
 
     def make(self, seed: int) -> gym.Env:
         env = gym.make(self.spec, **self.options)
-        for offset, name in enumerate(("observation_space", "action_space")):  # Many an env samples its own spaces.
+        for name in ("observation_space", "action_space"):
             if isinstance(getattr(type(env.unwrapped), name, None), gym.Space):  # Its instances would share a stream.
                 setattr(env.unwrapped, name, copy.deepcopy(getattr(env.unwrapped, name)))
-            getattr(env, name).seed(2 * seed + offset + 1)
+        seed_spaces(env, seed)
         if self.wrappers:
             env = WrappedEnv(env, self.wrappers)
         if self.masked and "action_mask" not in dict_keys(env.observation_space):
@@ -114,6 +120,7 @@ class EnvRecipe(NamedTuple):
             env = MaskInObservation(env)
         if self.obs_keys:
             env = ChosenKeys(env, [*self.obs_keys, "action_mask"] if self.masked else self.obs_keys)
+        seed_spaces(env, seed)  # Or else a wrapper's new Dict would seed the parts that it shares at random.
         return CheckedEnv(env)
 
     def make_for_worker(self, seed: int, parent: int) -> gym.Env:

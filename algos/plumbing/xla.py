@@ -13,11 +13,11 @@ import numpy as np
 from jax import Array
 
 from .actions import ActionMap
-from .backends import env_options, make_pool
 from .compiled_rollouts import PoolState, Report, tally_rollout
 from .episodes import Tally
 from .errors import all_finite, explaining, require
 from .jax_support import dispatch_directly
+from .pools import env_options, make_pool
 from .protocols import Args
 from .spaces import Spaces, Transitions
 from .streams import derive_seeds

@@ -65,6 +65,23 @@ def test_logs_and_evaluations_give_whole_raw_games_while_the_agent_gets_clipped_
     assert 0 <= stored.terminated.sum() - training[:, 1].sum() <= 4  # Two games are still going on.
 
 
+def test_a_general_script_gets_the_same_frames_lives_and_scores():
+    flags = {"env_id": "ALE/SpaceInvaders-v5", "env_backend": "envpool", "env_kwargs": {"max_episode_steps": 250}}
+    games = DQN.args(**flags)
+    general = PPO.Args(env_id=games.env_id, env_kwargs=games.env_kwargs, env_backend="envpool", encoder="cnn")
+    finished, lives = [], 0
+    with DQN.Envs(games, 2, "test") as expected, PPO.Envs(general, 2, "test") as found:
+        assert found.spaces.images == (((4, 36, 36), 255, 4),)
+        for actions in np.random.default_rng(0).integers(6, size=(260, 2)):
+            (ours, episodes), (theirs, expected_episodes) = found.step(actions), expected.step(actions)
+            assert episodes == expected_episodes
+            for field, expected_field in zip(ours, theirs):
+                assert_array_equal(field.ravel(), expected_field.ravel())
+            finished += episodes.values()
+            lives += ours.terminated.sum()
+    assert lives and len(finished) == 2
+
+
 def test_a_timed_out_game_doesnt_leak_into_the_next():
     result = DQN.run(env_kwargs={"max_episode_steps": 30}, total_timesteps=300, num_envs=2, learning_starts=999)
     lengths = curves(result["run_dir"])["charts/episodic_length"]
@@ -139,8 +156,7 @@ def test_the_default_preprocessing_is_the_standard_one():
     [
         (PPO, {"env_id": "Breakout-v5"}, "ppo_atari.py, dqn_atari.py, c51_atari.py"),
         (PPO, {"env_id": "BreakoutNoFrameskip-v4"}, "ppo_atari.py"),
-        (PPO, {"env_id": "ALE/Breakout-v5"}, "ppo_atari.py"),
-        (PPO, {"env_id": "Breakout-v5", "env_backend": "envpool"}, "ppo_atari.py"),
+        (PPO, {"env_id": "ALE/Breakout-v5"}, "add --env-backend envpool --encoder cnn"),
         (Script("ppo_xla_jax"), {"env_id": "ALE/Breakout-v5"}, "ppo_atari.py"),
         (DQN, {"env_id": "CartPole-v1"}, "without _atari"),
         (DQN, {"env_id": "Brekout-v5"}, "EnvPool has no Brekout-v5"),

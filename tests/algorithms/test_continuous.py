@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 import pytest
-from harness import curves, defining, for_scripts, heights, spy, to_numpy
+from harness import Script, curves, defining, for_scripts, heights, spy, to_numpy
 from numpy.testing import assert_allclose
 from scipy import stats
 
@@ -187,3 +187,15 @@ def test_unsuitable_actions_are_refused_with_a_script_that_would_do(script):
     env_id, cure = ("CartPole-v1", "dqn.py") if script.continuous else ("Pendulum-v1", "sac.py")
     with pytest.raises(script.RunError, match=f"Use {cure}"):
         script.run(env_id=env_id)
+
+
+@pytest.mark.parametrize(
+    ("script", "actor_steps", "expected"),
+    [(Script("sac"), None, 24), (Script("sac"), 2, 16), (Script("sac_jax"), 1, 8)],
+)
+def test_sacs_actor_takes_its_steps_at_each_turn(script, actor_steps, expected):
+    agent = script.trained(policy_frequency=3, actor_steps=actor_steps)
+    assert agent.updates == 24  # So the actor has had 8 turns.
+    learner = agent.state()["learner"]
+    for name in ("actor_optimizer", "temperature_optimizer"):
+        assert (learner[name]["0"]["count"] if script.jax else learner[name][0]["step"]) == expected

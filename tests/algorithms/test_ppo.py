@@ -60,6 +60,17 @@ def test_the_unclipped_action_is_scored(script, monkeypatch):
     assert_allclose(heights(logged["losses/entropy"]), 0.5 * np.log(2 * np.pi * np.e), rtol=1e-6)
 
 
+@twins_and_compiled
+def test_rpo_moves_the_mean_in_the_loss_alone(script):
+    # With a deviation of 1, a = mean + e and a shift z, the log of the ratio is e z - z^2 / 2. For z uniform within
+    # 0.9 its mean is -0.9^2 / 6. It would be 0 if the old score had the shift, and twice as much with two shifts.
+    flags = {"learning_rate": 0, "rpo_alpha": 0.9, "num_steps": 256, "total_timesteps": 1000, "update_epochs": 4}
+    logged = curves(script.run(env_id="Pendulum-v1", **flags)["run_dir"])
+    assert heights(logged["losses/old_approx_kl"]).mean() == pytest.approx(0.135, abs=0.025)
+    with pytest.raises(script.RunError, match="--rpo-alpha is for continuous actions"):
+        script.run(**flags)
+
+
 @ppo_twins
 def test_the_stored_action_is_the_gaussians_own_draw(script, monkeypatch):
     updates = spy(monkeypatch, script.Agent, "update")

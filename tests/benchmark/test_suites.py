@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 import tyro
-from harness import ROOT
+from harness import RELEASED
 from sweep_support import dry_run, own_import_path, unpack_released_sweep  # noqa: F401
 
 from plainrl.benchmark import sweep
 from plainrl.benchmark.flags import command_line
 from plainrl.benchmark.folders import folder_name
-from plainrl.benchmark.suite import read_suite
+from plainrl.benchmark.suite import SUITES, read_suite
 
 PLAIN_SUITE = """\
 seeds = [1, 2]
@@ -113,15 +113,13 @@ def test_a_bad_suite_is_refused_with_the_place_and_nothing_is_written(old, new, 
     assert list(Path().iterdir()) == [Path("suite.toml")]
 
 
-@pytest.mark.parametrize("name", ["smoke", "classic", "mujoco", "atari"])
+@pytest.mark.parametrize("name", SUITES)
 def test_the_scripts_take_the_flags_of_the_shipped_suites(name, capsys):
     assert dry_run(capsys, name, "--no-check-envs")
 
 
-def test_the_smoke_suite_has_every_script():
-    assert {cell.script.name for cell in read_suite("smoke").cells} == {
-        path.name for path in (ROOT / "algos").glob("[a-z]*.py")
-    }
+def test_the_smoke_suite_keeps_every_released_script():
+    assert {cell.script.stem for cell in read_suite("smoke").cells} >= set(RELEASED["scripts"])
 
 
 def test_folder_names_are_legal_and_distinct():

@@ -66,7 +66,7 @@ def test_only_the_chosen_keys_are_seen():
         ({"env_wrappers": ('lab_envs:Affine={"time": 2}',)}, "unexpected keyword argument 'time'"),
         ({"env_wrappers": ("lab_envs:Affine",), "env_backend": "envpool"}, "can't be wrapped"),
         ({"obs_keys": ("place",)}, "it is no Dict"),
-        (lab("Lamp") | {"obs_keys": ("camra",)}, "has camra, but the observation has camera swap"),
+        (lab("Lamp") | {"obs_keys": ("camra",)}, "has camra, but the observation has camera sign"),
         ({"env_id": "minigrid:MiniGrid-Empty-5x5-v0"}, "Leave it out with --obs-keys direction image"),
         ({"encoder": "cnn"}, "needs an image"),
         ({"action_mask": True}, "the env gave no mask"),

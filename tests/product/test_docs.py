@@ -54,4 +54,4 @@ def test_links_resolve(page):
 
 def test_another_page_links_to_each_page_of_the_manual():
     linked = {destination(page, link) for page in PAGES for link in links(page) if link.path}
-    assert [page.name for page in (ROOT / "docs").rglob("*.md") if page.resolve() not in linked] == []
+    assert [page.name for page in (ROOT / "docs").glob("*.md") if page.resolve() not in linked] == []

@@ -1,4 +1,4 @@
-"""Follows docs/changing.md as a reader would."""
+"""Follows docs/changing.md and docs/envs.md as a reader would."""
 
 import csv
 import re
@@ -12,9 +12,6 @@ import pytest
 from harness import ROOT, curves, heights, named, repeatable_curves
 
 from plainrl.__main__ import main
-
-PAGE = (ROOT / "docs/changing.md").read_text()
-BLOCKS = re.findall(r"(?:Save this as `(\S+)`.*?)?```(\w+)\n(.*?)```", PAGE, re.DOTALL)
 
 
 @pytest.fixture(autouse=True)
@@ -30,16 +27,29 @@ def apply(diff, path):
     path.write_text(path.read_text().replace(old, new))
 
 
-def test_the_how_to_gives_its_curves_its_network_and_its_report():
-    for name, language, text in BLOCKS:  # One seed of the three, for CI's sake.
-        if name:
-            Path(name).write_text(text.replace("seeds = [1, 2, 3]", "seeds = [1]"))
+def follow(page):
+    text = (ROOT / "docs" / page).read_text("utf-8")
+    for name, language, block in re.findall(r"(?:Save this as `(\S+)`.*?)?```(\w+)\n(.*?)```", text, re.DOTALL):
+        if name:  # One seed of the three, for CI's sake.
+            Path(name).write_text(block.replace("seeds = [1, 2, 3]", "seeds = [1]"))
         elif language == "diff":
-            apply(text, Path("mine.py"))
-        else:
-            for program, *sys.argv in map(shlex.split, text.splitlines()):
+            apply(block, Path("mine.py"))
+        elif language == "sh":
+            for program, *sys.argv in map(shlex.split, block.splitlines()):
                 main(sys.argv) if program == "plainrl" else runpy.run_path(sys.argv[0], run_name="__main__")
 
+
+def test_the_page_on_envs_trains_on_an_image_with_a_mask_and_within_a_constraint():
+    follow("envs.md")
+    cartpole, thrust, corridor = map(curves, sorted(Path("runs").iterdir()))
+    assert corridor["eval/episodic_return"] == [(4096, 1)]
+    assert cartpole["charts/episodic_return"] == cartpole["charts/episodic_length"]  # Not a tenth of it.
+    assert heights(thrust["eval/episodic_return"]) == pytest.approx(1, abs=0.01)
+    assert max(heights(thrust["info/moved"])) > 0.1
+
+
+def test_the_how_to_gives_its_curves_its_network_and_its_report():
+    follow("changing.md")
     logged = curves("first")
     assert [step for step, _ in logged["losses/kl_penalty"]] == list(range(1024, 8193, 1024))
     assert heights(logged["losses/kl_penalty"]) == pytest.approx(0.5 * heights(logged["losses/approx_kl"]))

@@ -1,0 +1,50 @@
+"""An env and a wrapper for the suites that show pixels and masks at work."""
+
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+
+class Chase(gym.Env):
+    """Steer the red spot onto the green one, seen only as a 16 x 16 image. Each step pays minus their distance.
+
+    The field is 1 wide, and a step moves up to 0.1 along each axis.
+    """
+
+    observation_space = gym.spaces.Box(0, 255, (16, 16, 3), np.uint8)
+    action_space = gym.spaces.Box(-1, 1, (2,))
+
+    def image(self) -> np.ndarray:
+        # (spots, axes, pixels): how bright each row and each column is.
+        profiles = np.exp(-((15 * self.spots[..., None] - np.arange(16)) ** 2) / 4)
+        image = np.zeros((16, 16, 3), np.uint8)
+        image[..., :2] = 255 * np.einsum("sr,sc->rcs", profiles[:, 0], profiles[:, 1])
+        return image
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        super().reset(seed=seed)
+        self.spots = self.np_random.random((2, 2))
+        return self.image(), {}
+
+    def step(self, action: np.ndarray) -> tuple[Any, float, bool, bool, dict[str, Any]]:
+        self.spots[0] = (self.spots[0] + 0.1 * action).clip(0, 1)
+        return self.image(), -float(np.linalg.norm(self.spots[0] - self.spots[1])), False, False, {}
+
+
+class FlagIllegalActions(gym.Wrapper):
+    """Says in `info["illegal"]` whether the env's last mask forbade the action."""
+
+    def reset(self, **options: Any) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(**options)
+        self.mask = info["action_mask"]
+        return observation, info
+
+    def step(self, action: int) -> tuple[Any, ...]:
+        *outcome, info = self.env.step(action)
+        illegal = not self.mask[action]
+        self.mask = info["action_mask"]
+        return *outcome, info | {"illegal": illegal}
+
+
+gym.register("Chase-v0", Chase, max_episode_steps=20)
