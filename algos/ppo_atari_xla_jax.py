@@ -361,7 +361,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for atari, jax, xla: written by plainrl 0.2.0, checksum 516006a31e ----
+# ---- Plumbing for atari, jax, xla: written by plainrl 0.2.0, checksum af58ea709a ----
 
 import collections
 import contextlib
@@ -510,6 +510,10 @@ def check_env_flags(args: Args) -> None:
             limit = json.loads(getattr(args, name, "{}")).get("max_episode_steps", 1)
         fault = f"max_episode_steps is {limit!r}, but must be a whole number above 0."
         require(type(limit) is int and limit > 0, fault, name)
+    fault = "EnvPool's envs can't be wrapped. Use --env-backend gymnasium, or EnvPool's options in --env-kwargs."
+    require(
+        args.env_backend != "envpool" or not getattr(args, "env_wrappers", ()), fault, "env_wrappers", "env_backend"
+    )
     fault = "--capture-video films an evaluation: raise --eval-episodes."
     require(args.eval_episodes or not args.capture_video, fault, "capture_video", "eval_episodes")
 
@@ -634,18 +638,50 @@ class Tally:
         return scalars
 
 
-def atari_hint(env_id: str) -> str:
-    if env_id.startswith("ALE/") or "NoFrameskip" in env_id or env_id.endswith("-v5"):
-        return " For an Atari game, use ppo_atari.py, dqn_atari.py, c51_atari.py or one of their JAX twins."
-    return ""
-
-
-def make_pool(env_id: str, seeds: list[int], options: dict[str, Any], atari: bool = False) -> Any:
-    """EnvPool's envs, one for each seed. `atari` says whether the script is one for Atari games."""
+def import_envpool() -> Any:
     with explaining("EnvPool needs pip install envpool, libegl1 and libopengl0.", ImportError, OSError):
         if sys.platform == "linux":  # Unless this comes first, EnvPool 1.2.5 aborts when MuJoCo renders.
             ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
         import envpool
+    return envpool
+
+
+def game_id(env_id: str) -> str:
+    return env_id.removeprefix("ALE/").replace("NoFrameskip-v4", "-v5")
+
+
+def is_game(env_id: str) -> bool:
+    family, *_ = import_envpool().registration.registry.specs.get(game_id(env_id), [None])
+    return family == "envpool.atari"
+
+
+def env_options(args: Args) -> dict[str, Any]:
+    """For a game, EnvPool does the rest: 1 to 30 no-ops, fire on reset, skip 4, 84 x 84 grey, and 4 frames stacked."""
+    options: dict[str, Any] = {}
+    if args.env_backend == "envpool" and is_game(args.env_id):
+        options = {
+            "episodic_life": True,
+            "reward_clip": True,
+            "repeat_action_probability": 0.25 if args.env_id.startswith("ALE/") else 0.0,
+            "max_episode_steps": 27_000,
+        }
+    options |= json.loads(args.env_kwargs)
+    if args.capture_video:
+        options["render_mode"] = "rgb_array"
+    return options
+
+
+def atari_hint(env_id: str) -> str:
+    if env_id.startswith("ALE/") or "NoFrameskip" in env_id or env_id.endswith("-v5"):
+        return (
+            " For Atari, use ppo_atari.py, dqn_atari.py, c51_atari.py, or ppo.py --env-backend envpool --encoder cnn."
+        )
+    return ""
+
+
+def make_pool(env_id: str, seeds: list[int], options: dict[str, Any], atari: bool = False) -> Any:
+    """EnvPool's envs, one for each seed. `atari` says whether the caller keeps track of lives and raw scores."""
+    envpool = import_envpool()
     threads = options.get("num_threads", 0)  # EnvPool would wait for ever on fewer than none.
     require(isinstance(threads, int) and threads >= 0, "num_threads in --env-kwargs must be 0 or more.", "env_kwargs")
     require("batch_size" not in options, "Every env steps each time: drop batch_size from --env-kwargs.", "env_kwargs")
@@ -653,43 +689,16 @@ def make_pool(env_id: str, seeds: list[int], options: dict[str, Any], atari: boo
         options = {"num_threads": min(len(seeds), len(os.sched_getaffinity(0)))} | options
     warnings.filterwarnings("ignore", ".*Box (low|high)'s precision lowered")  # EnvPool's spaces set this off.
 
-    hint = "" if atari else atari_hint(env_id)
-    specs = envpool.registration.registry.specs
-    require(env_id in specs, f"EnvPool has no {env_id}. Check --env-id.{hint}", "env_id")
-    is_game = specs[env_id][0] == "envpool.atari"
-    cure = " It is no Atari game: use the script without _atari in its name." if atari else hint
-    require(is_game == atari, f"This script can't play {env_id}.{cure}", "env_id")
-    fault = f"Can't make {env_id}: check --env-kwargs."
+    require(atari or not is_game(env_id), f"This script can't play {env_id}.{atari_hint(env_id)}", "env_id")
+    require(env_id in envpool.registration.registry.specs, f"EnvPool has no {env_id}. Check --env-id.", "env_id")
+    fault = f"This script can't play {env_id}. It is no Atari game: use the script without _atari in its name."
+    require(is_game(env_id) or not atari, fault, "env_id")
+    fault = f"Can't make {env_id}: check --env-kwargs, or use another env."
     with explaining(fault, TypeError, ValueError, RuntimeError, flags=("env_kwargs",)):
         pool = envpool.make_gymnasium(env_id, num_envs=len(seeds), seed=seeds, **options)
     players = pool.config["max_num_players"]
     require(players == 1, f"{env_id} has {players} players, and these agents play alone. Use another env.", "env_id")
     return pool
-
-
-class Spaces(NamedTuple):
-    observation_shape: tuple[int, ...]  # (stack, height, width), in uint8.
-    action_size: int
-
-    def checked(self, observations: Any) -> np.ndarray:
-        array = np.asarray(observations)
-        if array.shape[1:] != self.observation_shape:
-            raise refusal(f"The agent takes a batch of frames of shape {self.observation_shape}, not {array.shape}.")
-        return array
-
-
-def env_options(args: Args) -> dict[str, Any]:
-    """EnvPool does the rest by default: 1 to 30 no-ops, fire on reset, skip 4, 84 x 84 grey, and 4 frames stacked."""
-    options: dict[str, Any] = {
-        "episodic_life": True,
-        "reward_clip": True,
-        "repeat_action_probability": 0.25 if args.env_id.startswith("ALE/") else 0.0,
-        "max_episode_steps": 27_000,
-    }
-    options |= json.loads(args.env_kwargs)
-    if args.capture_video:
-        options["render_mode"] = "rgb_array"
-    return options
 
 
 def check_game_options(options: dict[str, Any]) -> None:
@@ -707,16 +716,16 @@ def check_game_options(options: dict[str, Any]) -> None:
     chance = options["repeat_action_probability"]
     fault = f"repeat_action_probability in --env-kwargs is {chance!r}, but must be from 0 to 1."
     require(isinstance(chance, int | float) and 0 <= chance <= 1, fault, "env_kwargs")
-    require(options.get("gray_scale", True), "The Atari scripts take grey frames only: drop gray_scale.", "env_kwargs")
+    require(options.get("gray_scale", True), "Games are played on grey frames only: drop gray_scale.", "env_kwargs")
     require("task" not in options, "--env-id chooses the game: drop task from --env-kwargs.", "env_kwargs")
 
 
 def make_games(args: Args, seeds: list[int], max_steps: float) -> Any:
     options = env_options(args)
-    options["max_episode_steps"] = min(options["max_episode_steps"], max_steps)
-    check_game_options(options)
-    game = args.env_id.removeprefix("ALE/").replace("NoFrameskip-v4", "-v5")
-    return make_pool(game, seeds, options, atari=True)
+    if is_game(args.env_id):  # Any other id is refused in a moment.
+        options["max_episode_steps"] = min(options["max_episode_steps"], max_steps)
+        check_game_options(options)
+    return make_pool(game_id(args.env_id), seeds, options, atari=True)
 
 
 def began_new_game(lives_before: Any, lives: Any, frames: Any) -> Any:
@@ -725,6 +734,17 @@ def began_new_game(lives_before: Any, lives: Any, frames: Any) -> Any:
     More lives could be a bonus, but only a new game also fills the stack with its first frame.
     """
     return (lives > lives_before) & (frames == frames[:, -1:]).all((1, 2, 3))
+
+
+class Spaces(NamedTuple):
+    observation_shape: tuple[int, ...]  # (stack, height, width), in uint8.
+    action_size: int
+
+    def checked(self, observations: Any) -> np.ndarray:
+        array = np.asarray(observations)
+        if array.shape[1:] != self.observation_shape:
+            raise refusal(f"The agent takes a batch of frames of shape {self.observation_shape}, not {array.shape}.")
+        return array
 
 
 class PoolState(NamedTuple):
@@ -786,7 +806,7 @@ class Envs(contextlib.ExitStack):
     def reset(self) -> None:
         frames, _ = self.vector.reset()
         lives = np.full(len(frames), np.inf, np.float32)
-        self.state = jax.device_put(PoolState((self.handle, lives), frames, np.zeros(len(frames), bool)))
+        self.state = jax.device_put(PoolState((self.handle, lives), frames, jnp.zeros(len(frames), bool)))
 
     def advance(self, state: PoolState, actions: Array) -> tuple[PoolState, Transitions, Report]:
         """A reset step is reported as `over` if the game before it ended in its no-ops."""
@@ -1220,7 +1240,8 @@ def describe_spaces(envs: Any) -> dict[str, Any]:
     """What the agent's networks are built for, and the same in words."""
     observations = envs.vector.single_observation_space
     text = f"observations {observations!s:.200} and actions {envs.vector.single_action_space!s:.200}"
-    return {"sizes": json.dumps(envs.spaces), "text": " ".join(text.split())}
+    sizes = [*envs.spaces, *getattr(envs.spaces, "details", ())]
+    return {"sizes": json.dumps(sizes), "text": " ".join(text.split())}
 
 
 def require_same_spaces(folder: Path, trained: dict[str, Any] | None, envs: Any) -> None:

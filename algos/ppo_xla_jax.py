@@ -444,7 +444,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for jax, xla: written by plainrl 0.2.0, checksum 5488a5870f ----
+# ---- Plumbing for jax, xla: written by plainrl 0.2.0, checksum 12080804e9 ----
 
 import collections
 import contextlib
@@ -595,6 +595,10 @@ def check_env_flags(args: Args) -> None:
             limit = json.loads(getattr(args, name, "{}")).get("max_episode_steps", 1)
         fault = f"max_episode_steps is {limit!r}, but must be a whole number above 0."
         require(type(limit) is int and limit > 0, fault, name)
+    fault = "EnvPool's envs can't be wrapped. Use --env-backend gymnasium, or EnvPool's options in --env-kwargs."
+    require(
+        args.env_backend != "envpool" or not getattr(args, "env_wrappers", ()), fault, "env_wrappers", "env_backend"
+    )
     fault = "--capture-video films an evaluation: raise --eval-episodes."
     require(args.eval_episodes or not args.capture_video, fault, "capture_video", "eval_episodes")
 
@@ -672,19 +676,36 @@ class ImagePart(NamedTuple):
     frames: int  # How many steps it seems to span.
 
 
-class Spaces(NamedTuple):
+class SpaceSizes(NamedTuple):
+    observation_size: int  # The length of a row.
+    action_size: int  # Choices of a discrete action, over all its parts, or dimensions of a continuous one.
+    action_kind: str  # discrete, multi_discrete, bounded or unbounded
+
+
+class Spaces(SpaceSizes):
     """An observation is one flat row of float32: its vector, and then with --action-mask, a 0 or 1 for each action.
 
     With images the row is uint8: the bytes of those floats, then each image, then padding to a multiple of 4.
     """
 
-    observation_size: int  # The length of a row.
-    action_size: int  # Choices of a discrete action, over all its parts, or dimensions of a continuous one.
-    action_kind: str  # discrete, multi_discrete, bounded or unbounded
+    # Programs unpack the three sizes, so these are no fields of the tuple.
     choices: tuple[int, ...] = ()  # Of each part of a multi_discrete action. Each is padded to the longest.
     masked: bool = False
     images: tuple[ImagePart, ...] = ()
     encoder: str = "mlp"
+
+    @property
+    def details(self) -> tuple[Any, ...]:
+        return self.choices, self.masked, self.images, self.encoder
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) is True and getattr(other, "details", self.details) == self.details
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return super().__hash__()
 
     @property
     def dtype(self) -> type:
@@ -830,8 +851,34 @@ class Tally:
         return scalars
 
 
+def import_envpool() -> Any:
+    with explaining("EnvPool needs pip install envpool, libegl1 and libopengl0.", ImportError, OSError):
+        if sys.platform == "linux":  # Unless this comes first, EnvPool 1.2.5 aborts when MuJoCo renders.
+            ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
+        import envpool
+    return envpool
+
+
+def game_id(env_id: str) -> str:
+    return env_id.removeprefix("ALE/").replace("NoFrameskip-v4", "-v5")
+
+
+def is_game(env_id: str) -> bool:
+    family, *_ = import_envpool().registration.registry.specs.get(game_id(env_id), [None])
+    return family == "envpool.atari"
+
+
 def env_options(args: Args) -> dict[str, Any]:
-    options = json.loads(args.env_kwargs)
+    """For a game, EnvPool does the rest: 1 to 30 no-ops, fire on reset, skip 4, 84 x 84 grey, and 4 frames stacked."""
+    options: dict[str, Any] = {}
+    if args.env_backend == "envpool" and is_game(args.env_id):
+        options = {
+            "episodic_life": True,
+            "reward_clip": True,
+            "repeat_action_probability": 0.25 if args.env_id.startswith("ALE/") else 0.0,
+            "max_episode_steps": 27_000,
+        }
+    options |= json.loads(args.env_kwargs)
     if args.capture_video:
         options["render_mode"] = "rgb_array"
     return options
@@ -839,16 +886,15 @@ def env_options(args: Args) -> dict[str, Any]:
 
 def atari_hint(env_id: str) -> str:
     if env_id.startswith("ALE/") or "NoFrameskip" in env_id or env_id.endswith("-v5"):
-        return " For an Atari game, use ppo_atari.py, dqn_atari.py, c51_atari.py or one of their JAX twins."
+        return (
+            " For Atari, use ppo_atari.py, dqn_atari.py, c51_atari.py, or ppo.py --env-backend envpool --encoder cnn."
+        )
     return ""
 
 
 def make_pool(env_id: str, seeds: list[int], options: dict[str, Any], atari: bool = False) -> Any:
-    """EnvPool's envs, one for each seed. `atari` says whether the script is one for Atari games."""
-    with explaining("EnvPool needs pip install envpool, libegl1 and libopengl0.", ImportError, OSError):
-        if sys.platform == "linux":  # Unless this comes first, EnvPool 1.2.5 aborts when MuJoCo renders.
-            ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
-        import envpool
+    """EnvPool's envs, one for each seed. `atari` says whether the caller keeps track of lives and raw scores."""
+    envpool = import_envpool()
     threads = options.get("num_threads", 0)  # EnvPool would wait for ever on fewer than none.
     require(isinstance(threads, int) and threads >= 0, "num_threads in --env-kwargs must be 0 or more.", "env_kwargs")
     require("batch_size" not in options, "Every env steps each time: drop batch_size from --env-kwargs.", "env_kwargs")
@@ -856,13 +902,11 @@ def make_pool(env_id: str, seeds: list[int], options: dict[str, Any], atari: boo
         options = {"num_threads": min(len(seeds), len(os.sched_getaffinity(0)))} | options
     warnings.filterwarnings("ignore", ".*Box (low|high)'s precision lowered")  # EnvPool's spaces set this off.
 
-    hint = "" if atari else atari_hint(env_id)
-    specs = envpool.registration.registry.specs
-    require(env_id in specs, f"EnvPool has no {env_id}. Check --env-id.{hint}", "env_id")
-    is_game = specs[env_id][0] == "envpool.atari"
-    cure = " It is no Atari game: use the script without _atari in its name." if atari else hint
-    require(is_game == atari, f"This script can't play {env_id}.{cure}", "env_id")
-    fault = f"Can't make {env_id}: check --env-kwargs."
+    require(atari or not is_game(env_id), f"This script can't play {env_id}.{atari_hint(env_id)}", "env_id")
+    require(env_id in envpool.registration.registry.specs, f"EnvPool has no {env_id}. Check --env-id.", "env_id")
+    fault = f"This script can't play {env_id}. It is no Atari game: use the script without _atari in its name."
+    require(is_game(env_id) or not atari, fault, "env_id")
+    fault = f"Can't make {env_id}: check --env-kwargs, or use another env."
     with explaining(fault, TypeError, ValueError, RuntimeError, flags=("env_kwargs",)):
         pool = envpool.make_gymnasium(env_id, num_envs=len(seeds), seed=seeds, **options)
     players = pool.config["max_num_players"]
@@ -1406,7 +1450,8 @@ def describe_spaces(envs: Any) -> dict[str, Any]:
     """What the agent's networks are built for, and the same in words."""
     observations = envs.vector.single_observation_space
     text = f"observations {observations!s:.200} and actions {envs.vector.single_action_space!s:.200}"
-    return {"sizes": json.dumps(envs.spaces), "text": " ".join(text.split())}
+    sizes = [*envs.spaces, *getattr(envs.spaces, "details", ())]
+    return {"sizes": json.dumps(sizes), "text": " ".join(text.split())}
 
 
 def require_same_spaces(folder: Path, trained: dict[str, Any] | None, envs: Any) -> None:

@@ -47,4 +47,4 @@ class FlagIllegalActions(gym.Wrapper):
         return *outcome, info | {"illegal": illegal}
 
 
-gym.register("Chase-v0", Chase, max_episode_steps=20)
+gym.register("Chase-v0", f"{__name__}:Chase", max_episode_steps=20)

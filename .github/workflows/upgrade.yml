@@ -21,6 +21,6 @@ jobs:
       - run: pip install uv
       - run: uv lock --upgrade
       # The scripts' headers pin the committed lock, so that test would fail at every new release.
-      - run: uv run pytest -k "not header_pins"
+      - run: uv run pytest -m "" -k "not header_pins"
         env:
           PLAINRL_REQUIRE_LIBRARIES: "1"

@@ -28,6 +28,7 @@ def module_blocks(module: str) -> list[Block]:
     return read_blocks((PLUMBING / f"{module}.py").read_text("utf-8"))
 
 
+@functools.cache
 def library_imports(module: str) -> set[Import]:
     entries = imports_of(module_blocks(module))
     return {entry for entry in entries if not entry.module.startswith((".", "__future__"))}

@@ -132,8 +132,8 @@ def lower_half(upper: str, words: set[str], short: bool = False, additions: Addi
     used = names_used(theirs).union(FOR_SWEEPS, *(definition.uses for definition in written.values()))
     imports = {Import(f"plainrl.plumbing.{needed[name].module}", name) for name in (used & needed.keys()) - {*written}}
     imports.update(*(definition.imports for definition in written.values()))
+    unbound = names_used(theirs) - own - needed.keys()
     for module in library.modules_for(words):  # An edit above the fold may have come to rely on an import below it.
-        unbound = names_used(theirs) - own - needed.keys()
         imports |= {entry for entry in library.library_imports(module) if library.needs_import(theirs, unbound, entry)}
     # Several dotted imports may bind one name. Any other name that the script binds stays its own.
     imports = {entry for entry in imports - their_imports if entry.name not in own or is_dotted(entry)}

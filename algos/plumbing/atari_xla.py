@@ -45,7 +45,7 @@ class Envs(contextlib.ExitStack):
     def reset(self) -> None:
         frames, _ = self.vector.reset()
         lives = np.full(len(frames), np.inf, np.float32)
-        self.state = jax.device_put(PoolState((self.handle, lives), frames, np.zeros(len(frames), bool)))
+        self.state = jax.device_put(PoolState((self.handle, lives), frames, jnp.zeros(len(frames), bool)))
 
     def advance(self, state: PoolState, actions: Array) -> tuple[PoolState, Transitions, Report]:
         """A reset step is reported as `over` if the game before it ended in its no-ops."""

@@ -15,15 +15,9 @@ from typing import Any
 import gymnasium as gym
 
 from .errors import refusal
-from .pools import env_options, make_pool
+from .pools import atari_hint, env_options, make_pool
 from .protocols import Args
 from .single_envs import EnvRecipe, find_env_spec
-
-
-def atari_hint(env_id: str) -> str:
-    if env_id.startswith("ALE/") or "NoFrameskip" in env_id or env_id.endswith("-v5"):
-        return " For Atari, add --env-backend envpool --encoder cnn, or use ppo_atari.py, dqn_atari.py, c51_atari.py."
-    return ""
 
 
 @contextlib.contextmanager

@@ -56,7 +56,8 @@ def describe_spaces(envs: Any) -> dict[str, Any]:
     """What the agent's networks are built for, and the same in words."""
     observations = envs.vector.single_observation_space
     text = f"observations {observations!s:.200} and actions {envs.vector.single_action_space!s:.200}"
-    return {"sizes": json.dumps(envs.spaces), "text": " ".join(text.split())}
+    sizes = [*envs.spaces, *getattr(envs.spaces, "details", ())]
+    return {"sizes": json.dumps(sizes), "text": " ".join(text.split())}
 
 
 def require_same_spaces(folder: Path, trained: dict[str, Any] | None, envs: Any) -> None:

@@ -131,7 +131,9 @@ class Flattener:
         dropped = set(dict_keys(space)) - set(chosen_keys(space, keys)) | ({"action_mask"} if masked else set())
         parts = [part for part in observation_parts(space) if not dropped.intersection(part.path[:1])]
         require_usable(parts, space)
-        self.pictures = [part for part in parts if height_axis(part.space) is not None]
+        self.pictures = [
+            part for part in parts if height_axis(part.space) is not None and "action_mask" not in part.path
+        ]
         self.images = self.pictures if encoder != "mlp" else []
         self.vectors = [part for part in parts if part.path not in [image.path for image in self.images]]
         fault = f"--encoder {encoder} needs an image: uint8 or boolean, with 2 to 4 axes, and at least 5 x 5."
@@ -144,7 +146,11 @@ class Flattener:
         size = sum(gym.spaces.flatdim(part.space) for part in self.vectors) + masked * actions.size
         if images:
             size = 4 * (size + math.ceil(sum(math.prod(image.shape) for image in images) / 4))
-        self.spaces = Spaces(size, actions.size, actions.kind, actions.choices, masked, images, encoder)
+        self.spaces = Spaces(size, actions.size, actions.kind)
+        self.spaces.choices = actions.choices
+        self.spaces.masked = masked
+        self.spaces.images = images
+        self.spaces.encoder = encoder
 
     def check_mask_size(self, actions: ActionMap) -> None:
         require("discrete" in actions.kind, "--action-mask needs discrete actions.", "action_mask")

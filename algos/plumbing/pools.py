@@ -46,6 +46,14 @@ def env_options(args: Args) -> dict[str, Any]:
     return options
 
 
+def atari_hint(env_id: str) -> str:
+    if env_id.startswith("ALE/") or "NoFrameskip" in env_id or env_id.endswith("-v5"):
+        return (
+            " For Atari, use ppo_atari.py, dqn_atari.py, c51_atari.py, or ppo.py --env-backend envpool --encoder cnn."
+        )
+    return ""
+
+
 def make_pool(env_id: str, seeds: list[int], options: dict[str, Any], atari: bool = False) -> Any:
     """EnvPool's envs, one for each seed. `atari` says whether the caller keeps track of lives and raw scores."""
     envpool = import_envpool()
@@ -56,12 +64,11 @@ def make_pool(env_id: str, seeds: list[int], options: dict[str, Any], atari: boo
         options = {"num_threads": min(len(seeds), len(os.sched_getaffinity(0)))} | options
     warnings.filterwarnings("ignore", ".*Box (low|high)'s precision lowered")  # EnvPool's spaces set this off.
 
-    fault = f"This script can't play {env_id}. For a game, use ppo_atari.py or another with _atari in its name."
-    require(atari or not is_game(env_id), fault, "env_id")
+    require(atari or not is_game(env_id), f"This script can't play {env_id}.{atari_hint(env_id)}", "env_id")
     require(env_id in envpool.registration.registry.specs, f"EnvPool has no {env_id}. Check --env-id.", "env_id")
     fault = f"This script can't play {env_id}. It is no Atari game: use the script without _atari in its name."
     require(is_game(env_id) or not atari, fault, "env_id")
-    fault = f"Can't make {env_id}: check --env-kwargs."
+    fault = f"Can't make {env_id}: check --env-kwargs, or use another env."
     with explaining(fault, TypeError, ValueError, RuntimeError, flags=("env_kwargs",)):
         pool = envpool.make_gymnasium(env_id, num_envs=len(seeds), seed=seeds, **options)
     players = pool.config["max_num_players"]

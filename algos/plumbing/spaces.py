@@ -17,19 +17,36 @@ class ImagePart(NamedTuple):
     frames: int  # How many steps it seems to span.
 
 
-class Spaces(NamedTuple):
+class SpaceSizes(NamedTuple):
+    observation_size: int  # The length of a row.
+    action_size: int  # Choices of a discrete action, over all its parts, or dimensions of a continuous one.
+    action_kind: str  # discrete, multi_discrete, bounded or unbounded
+
+
+class Spaces(SpaceSizes):
     """An observation is one flat row of float32: its vector, and then with --action-mask, a 0 or 1 for each action.
 
     With images the row is uint8: the bytes of those floats, then each image, then padding to a multiple of 4.
     """
 
-    observation_size: int  # The length of a row.
-    action_size: int  # Choices of a discrete action, over all its parts, or dimensions of a continuous one.
-    action_kind: str  # discrete, multi_discrete, bounded or unbounded
+    # Programs unpack the three sizes, so these are no fields of the tuple.
     choices: tuple[int, ...] = ()  # Of each part of a multi_discrete action. Each is padded to the longest.
     masked: bool = False
     images: tuple[ImagePart, ...] = ()
     encoder: str = "mlp"
+
+    @property
+    def details(self) -> tuple[Any, ...]:
+        return self.choices, self.masked, self.images, self.encoder
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) is True and getattr(other, "details", self.details) == self.details
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return super().__hash__()
 
     @property
     def dtype(self) -> type:

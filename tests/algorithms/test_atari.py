@@ -156,7 +156,7 @@ def test_the_default_preprocessing_is_the_standard_one():
     [
         (PPO, {"env_id": "Breakout-v5"}, "ppo_atari.py, dqn_atari.py, c51_atari.py"),
         (PPO, {"env_id": "BreakoutNoFrameskip-v4"}, "ppo_atari.py"),
-        (PPO, {"env_id": "ALE/Breakout-v5"}, "add --env-backend envpool --encoder cnn"),
+        (PPO, {"env_id": "ALE/Breakout-v5"}, "ppo.py --env-backend envpool --encoder cnn"),
         (Script("ppo_xla_jax"), {"env_id": "ALE/Breakout-v5"}, "ppo_atari.py"),
         (DQN, {"env_id": "CartPole-v1"}, "without _atari"),
         (DQN, {"env_id": "Brekout-v5"}, "EnvPool has no Brekout-v5"),

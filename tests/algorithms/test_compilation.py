@@ -20,6 +20,7 @@ def after_updates(script, monkeypatch, count, action):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @for_scripts(lambda script: not script.jax)
+@pytest.mark.slow
 def test_compile_changes_no_number_and_follows_the_schedule_without_recompiling(script, monkeypatch):
     torch = script.torch
     flags = {"total_timesteps": 160, "num_envs": 8, **script.known({"num_steps": 4, "tau": 0.1})}

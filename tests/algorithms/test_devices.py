@@ -26,6 +26,7 @@ def test_arrays_come_through_a_packed_transfer_unchanged(script, monkeypatch):
 
 
 @named("dqn_jax", "ppo_xla_jax", "ppo_atari_xla_jax")
+@pytest.mark.slow
 def test_jax_is_told_to_dispatch_directly_before_its_back_end_starts(script):
     # JAX reads the flag once, as the back end starts, so this needs a new process. It can end there.
     code = f"""

@@ -87,6 +87,7 @@ def test_the_same_weights_batches_and_noise_give_the_same_losses_and_weights(scr
 
 
 @pytest.mark.parametrize("script", TORCH_TWINS, ids=lambda script: script.name)
+@pytest.mark.slow
 def test_first_weights_have_the_same_spread(script):
     def agent(script):
         args = script.args(**script.known({"hidden_sizes": (512, 512)}))

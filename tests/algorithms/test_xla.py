@@ -69,6 +69,7 @@ def with_draws_from(monkeypatch, script, inputs, reports):
     ],
     ids=["cartpole", "halfcheetah", "atari"],
 )
+@pytest.mark.slow
 def test_a_compiled_run_equals_one_that_resets_at_once(script, env_id, limit, flags, monkeypatch):
     compiled, plain = script, script.uncompiled
     flags = {"total_timesteps": 1, "num_minibatches": 1, "eval_episodes": 2, "save_model": False} | flags
@@ -120,8 +121,8 @@ def test_episodes_of_many_envs_are_logged_singly_across_rollouts():
 
 @pytest.mark.parametrize("env_id", ["LunarLander-v3", "FrozenLake-v1", "MiniGrid-Empty-5x5-v0"])
 def test_other_families_of_env_give_what_stepping_from_python_does(env_id):
-    plain, args = XLA.uncompiled, XLA.args(env_id=env_id)
-    with XLA.Envs(args, 1, "test") as envs, plain.Envs(args, 1, "test") as reference:
+    args, plain_args = XLA.args(env_id=env_id), XLA.uncompiled.args(env_id=env_id, env_backend="envpool")
+    with XLA.Envs(args, 1, "test") as envs, XLA.uncompiled.Envs(plain_args, 1, "test") as reference:
         assert envs.spaces == reference.spaces
         for action in np.random.default_rng(0).integers(3, size=(100, 1)):
             assert envs.step(action)[1] == reference.step(action)[1]

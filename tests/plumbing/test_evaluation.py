@@ -51,6 +51,7 @@ def test_a_new_process_has_the_normalizer_from_its_first_step():
     ],
     ids=lambda value: getattr(value, "name", value),
 )
+@pytest.mark.slow
 def test_every_episode_is_filmed_without_a_display(script, env_id, backend, monkeypatch):
     monkeypatch.delenv("DISPLAY", raising=False)
     monkeypatch.delenv("MUJOCO_GL", raising=False)

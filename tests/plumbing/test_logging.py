@@ -106,6 +106,7 @@ def test_the_terminal_gets_a_quiet_bar_and_one_line_of_output(capsys):
     assert re.search(r"640/640 \[.*<.*step/s, return=5.0\]", output.err)
 
 
+@pytest.mark.slow
 def test_wandb_gets_every_episode_under_one_id_across_a_resume():
     from wandb.proto.wandb_internal_pb2 import Record
 

@@ -56,6 +56,7 @@ def isolated(jax):
 
 @pytest.mark.parametrize("atari", [False, pytest.param(True, marks=pytest.mark.convolutions)], ids=["vectors", "atari"])
 @pytest.mark.parametrize("jax", [False, True], ids=["torch", "jax"])
+@pytest.mark.slow
 def test_lone_copies_train_and_their_saved_agents_play_the_same_in_another_process(jax, atari, capsys, monkeypatch):
     scripts, commands = [script for script in SCRIPTS if (script.jax, script.atari) == (jax, atari)], []
     for script in scripts:
@@ -79,6 +80,7 @@ def test_lone_copies_train_and_their_saved_agents_play_the_same_in_another_proce
 
 # The plumbing is the same text everywhere, so one script stands for each variant of the envs and of replay.
 @named("ppo", "sac_jax", "dqn_atari", "ppo_xla_jax")
+@pytest.mark.slow
 def test_a_run_survives_kill_9(script):
     budget = 384 if script.atari else 1600
     flags = {"env_kwargs": {"max_episode_steps": 4}, "total_timesteps": budget, "checkpoint_frequency": 32}

@@ -67,6 +67,7 @@ def test_a_released_copy_keeps_its_upper_half_and_its_names_and_is_then_up_to_da
 
 
 @named("ppo", "td3_jax", "dqn_atari", "ppo_xla_jax")
+@pytest.mark.slow
 def test_a_released_copy_learns_the_same_after_a_refresh(script, load, capsys):
     Path("before.py").write_bytes(RELEASED[script.name])
     refreshed(RELEASED[script.name], capsys)
@@ -148,6 +149,7 @@ def test_every_short_copy_is_its_upper_half_and_a_few_lines(load):
 
 
 @named("ppo", "sac_jax", "dqn_atari", "ppo_xla_jax")
+@pytest.mark.slow
 def test_a_short_copy_learns_the_same_as_the_whole_file(script, load):
     main(["copy", script.name, "mine.py", "--short"])
     mine = load("mine")
