@@ -49,15 +49,15 @@ def saved_step(folder="run"):
 
 
 class Signalling(Walk):
-    """Signals its whole process group at its `after`th step, as a terminal or a cluster does. It does so only once."""
+    """In a worker, signals that process and the run's at its `after`th step, as a terminal or a cluster does."""
 
     steps = 0
 
     def move(self, action):
         self.steps += 1
-        if self.steps == self.after and not Path("signalled").exists():
-            Path("signalled").touch()
-            os.killpg(0, signal.Signals[self.signal])
+        if self.steps == self.after:
+            for process in os.getppid(), os.getpid():
+                os.kill(process, signal.Signals[self.signal])
             time.sleep(0.05)
         return super().move(action)
 

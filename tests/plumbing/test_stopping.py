@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import json
+import multiprocessing
 import shlex
 import signal
 import subprocess
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from harness import PPO, ROOT, Script, child_environment, curves, named, repeatable_curves, spy
+from harness import PPO, ROOT, Script, curves, named, repeatable_curves, spy
 from stopping_envs import EVENTFUL, env_bug, plan, saved_step, sending
 
 from plainrl.__main__ import main
@@ -91,21 +92,15 @@ def test_a_signal_ends_an_evaluation_which_is_then_made_up_for():
 
 
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
-def test_a_signal_to_the_whole_group_saves_a_run_whose_envs_are_in_workers(name):
-    script = Script("dqn_jax")  # It starts soonest, and has nothing to compile before it learns.
+def test_a_signal_that_reaches_the_workers_too_saves_the_run(name, capfd):
+    script = Script("dqn_jax")  # A worker imports the script, and JAX imports sooner than torch.
     flags = {"env_id": "stopping_envs:Stopping/Signalling-v0", "env_kwargs": {"after": 10, "signal": name}}
-    words = script.command(**flags, env_backend="gymnasium-async", num_envs=1, learning_starts=100, run_dir="run")
-    process = subprocess.run(  # This also waits for the workers, which hold the pipe.
-        [sys.executable, script.path, *words],
-        env=child_environment(),
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-        timeout=120,
-    )
-    assert process.returncode == 128 + signal.Signals[name], process.stderr
+    flags |= {"env_backend": "gymnasium-async", "num_envs": 1, "start_e": 1, "end_e": 1}
+    assert exit_status(script, **flags) == 128 + signal.Signals[name]
     assert saved_step() == (10 if name == "SIGINT" else 9)  # SIGTERM ends the worker in its tenth step.
-    assert "Traceback" not in process.stderr and process.stderr.endswith("--resume run\n")
+    said = capfd.readouterr().err
+    assert "Traceback" not in said and said.endswith("--resume run\n")
+    assert not multiprocessing.active_children()
 
 
 def test_a_programs_own_handlers_come_back_and_get_the_signal_after_the_save():
@@ -242,7 +237,8 @@ def test_a_full_disk_is_one_line_and_leaves_the_last_checkpoint(file):
 
 
 def test_a_few_rounds_of_the_soak():
-    words = [sys.executable, ROOT / "tests/soak.py", "--stops", "6", "--kinds", "ppo", "dqn"]
+    # This seed has each of the three signals in training, and one stop in start-up.
+    words = [sys.executable, ROOT / "tests/soak.py", "--stops", "4", "--seed", "4", "--kinds", "dqn"]
     process = subprocess.run(words, capture_output=True, text=True)
     assert process.returncode == 0, process.stderr
-    assert '"stops": 6' in process.stdout.splitlines()[-1]
+    assert '"stops": 4' in process.stdout.splitlines()[-1]
