@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 import tarfile
 import tracemalloc
@@ -13,7 +14,7 @@ import pytest
 import torch
 from harness import PPO, ROOT, Script, contents, curves, interrupted_run, lab, repeatable_curves
 from numpy.testing import assert_equal
-from soak import FOREIGN_FILES
+from soak import FOREIGN_FILES, logged_steps
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 DQN = Script("dqn")
@@ -138,6 +139,7 @@ def test_the_advice_for_a_damaged_checkpoint_keeps_the_curves_whole():
     Path("run/checkpoint.npz").write_bytes(backup)
     PPO.main(["--resume", "run"])
     assert repeatable_curves("run") == repeatable_curves(PPO.run("Walk")["run_dir"])
+    assert logged_steps(Path("run"))["charts/episodic_length"] == [step for step in range(128) if step % 16 >= 12]
 
 
 @pytest.mark.parametrize("damage", ["missing", "changed"])
@@ -228,17 +230,18 @@ def test_what_is_written_grows_no_faster_than_the_run(kind, monkeypatch):
     # All sizes are scaled down. As at full size, a block is no whole number of chunks.
     replay.block_size = loaded.block_size = 640
     monkeypatch.setattr(script.module, "CHUNK_BYTES", 80_000)
-    monkeypatch.setattr(script.os, "fsync", lambda descriptor: None)
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
     written = []
     count = 100 if kind == "image" else 1280
     for index, step in enumerate(random_steps(script, shape, getattr(spaces, "dtype", np.uint8), count), 1):
         replay.add(step)
         if index % (count // 10) == 0:
-            old = set(Path().glob("chunks/*"))
+            for path in Path().glob("chunks/*"):
+                os.utime(path, (0, 0))
             script.save_checkpoint(Path(), {"replay": replay.state(), "progress": {}})
-            new = {Path("checkpoint.npz"), *Path().glob("chunks/*")} - old
-            written.append(sum(path.stat().st_size for path in new))
+            files = [path.stat() for path in [Path("checkpoint.npz"), *Path().glob("chunks/*")]]
+            written.append(sum(file.st_size for file in files if file.st_mtime))
             with np.load("checkpoint.npz") as file:
                 assert sum(file[key].nbytes for key in file if key.startswith("array_")) <= script.CHUNK_BYTES
     held = sum(map(len, contents(".").values()))
