@@ -25,6 +25,7 @@ def parsed(words):
             "--total-timesteps 1e6 --checkpoint-frequency=2.5e3",
             {"total_timesteps": 10**6, "checkpoint_frequency": 2500},
         ),
+        ("--learning_rate=0.001 --num_envs=1e1", {"learning_rate": 0.001, "num_envs": 10}),
         ("--hidden-sizes=[64,32] --log-info=['a','b']", {"hidden_sizes": (64, 32), "log_info": ("a", "b")}),
         ("--exp-name=--1e6 --wandb-entity false", {"exp_name": "--1e6", "wandb_entity": "false"}),
     ],
