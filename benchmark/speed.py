@@ -25,7 +25,12 @@ from plainrl.benchmark.flags import command_line
 
 HERE = Path(__file__).parent
 CASES = tomllib.loads((HERE / "speed.toml").read_text("utf-8"))
-PEERS = {"sb3": "peers/stable_baselines.py", "sbx": "peers/stable_baselines.py", "rejax": "peers/rejax_ppo.py"}
+PEERS = {
+    "sb3": "peers/stable_baselines.py",
+    "sbx": "peers/stable_baselines.py",
+    "sb3-contrib": "peers/recurrent_ppo.py",
+    "rejax": "peers/rejax_ppo.py",
+}
 ENVS_ALONE = ("gymnasium", "envpool")
 
 

@@ -33,6 +33,12 @@ SMALL = {
     "learning_starts": 32,
     "train_frequency": 4,
     "log_frequency": 32,
+    "lstm_size": 16,
+    "rnd_size": 16,
+    "num_iterations_obs_norm_init": 0,
+    "n_iteration": 3,
+    "e_auxiliary": 1,
+    "num_aux_rollouts": 4,
     "cuda": False,
     "torch_threads": 1,
 }
@@ -55,6 +61,7 @@ class Script:
     algorithm = property(lambda self: self.facts.algorithm.name)
     actions = property(lambda self: self.facts.algorithm.actions)
     replay = property(lambda self: self.facts.algorithm.replay)
+    recurrent = property(lambda self: self.facts.algorithm.recurrent)
     jax = property(lambda self: self.facts.framework == "jax")
     atari = property(lambda self: self.facts.envs == "atari")
     xla = property(lambda self: self.facts.compiles is not None)
@@ -94,6 +101,12 @@ class Script:
     def command(self, probe=None, **flags):
         return command_line(self.flags(probe, **flags))
 
+    def transfers(self, args):
+        """Those to the device in an update: its data, each epoch's indices, and the layout of each LSTM pass."""
+        flag = self.facts.algorithm.epochs_flag
+        epochs = getattr(args, flag) if flag and not self.xla else 0
+        return 1 + epochs * (1 + args.num_minibatches if self.recurrent and not self.jax else 1)
+
     def array(self, value):
         """A list or NumPy array as the script's kind of array. Anything else is left as it is."""
         if not isinstance(value, list | np.ndarray):
@@ -118,8 +131,12 @@ class Script:
             return self.forward(agent, "network", observations)[1]
         if self.algorithm == "ppo" and self.xla:
             return self.forward(agent, "network", agent.normalize(agent.learner, observations), method="value")
-        if self.algorithm == "ppo":
+        if hasattr(agent, "normalizer"):
             features, _ = self.forward(agent, "network", agent.normalizer.observations(observations), method="encoder")
+            if self.recurrent:  # As the first observation of an episode.
+                features, _ = self.forward(agent, "network", features, agent.recall(len(features)), method="recurrence")
+            if self.algorithm == "ppo_rnd":
+                return self.forward(agent, "network", features, method="values")[0]
             return self.forward(agent, "network", features, method="value")
         if self.continuous:
             values = self.forward(agent, "critic", observations, agent.act(observations))

@@ -162,6 +162,29 @@ class Cliff(Probe):
         return self.state + 1 + int(self.state == 0 and action), 0.0, False, False
 
 
+class Doubling(Probe):
+    """Three states in a row that pay 1, 2 and 4. Then it terminates, or with `timed` is truncated."""
+
+    observation_space = spaces.Discrete(4)
+    timed = False
+
+    def move(self, action):
+        last = self.time == 3
+        return self.time, 2.0**self.state, last and not self.timed, last and self.timed
+
+
+class Recall(Probe):
+    """Shows 0 or 1, and then 2 twice. The last step pays 1 for the action that was shown, and -1 for the other."""
+
+    def start(self):
+        self.cue = int(self.np_random.integers(2))
+        return self.cue
+
+    def move(self, action):
+        last = self.time == 3
+        return 2, last * (1.0 if chose_second(action) == self.cue else -1.0), last, False
+
+
 class Faulty(Probe):
     """Goes wrong at its `after`th step."""
 

@@ -20,6 +20,8 @@ class Algorithm:
     twin_cases: tuple[dict, ...] = ({},)  # Flags that, between them, take every branch of its update.
     cleanrl_flags: str = ""  # Those of CleanRL's script, beyond the ones that all its scripts have.
     eval_randomness: float = 0  # The share of an evaluation's actions that an untrained agent draws at random.
+    epochs_flag: str | None = None  # For one that sends each epoch's shuffled indices to the device.
+    recurrent: bool = False  # A value depends on the episode so far, so an observation alone has none.
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Facts:
 
 
 ROLLOUT_LEARNING = {"total_timesteps": 6000, "num_steps": 16, "update_epochs": 4}
+SHORT_LEARNING = ROLLOUT_LEARNING | {"total_timesteps": 3200, "num_minibatches": 1}
 REPLAY_LEARNING = {"total_timesteps": 2400, "num_envs": 16, "learning_starts": 400, "batch_size": 64}
 Q_LEARNING = REPLAY_LEARNING | {"target_network_frequency": 32}
 
@@ -64,6 +67,7 @@ PPO = Algorithm(
     cleanrl_flags="--learning-rate 0.00025 --num-steps 16 --num-minibatches 2 --update-epochs 1 --clip-coef 0.1"
     " --ent-coef 0.01 --gae-lambda 0.9 --vf-coef 0.4 --max-grad-norm 0.6"
     " --anneal-lr --no-norm-adv --clip-vloss --target-kl 0.02",
+    epochs_flag="update_epochs",
 )
 DQN = Algorithm(
     "dqn",
@@ -100,6 +104,55 @@ SARSA = Algorithm(
     tags="td_loss q_values",
     learning_flags=ROLLOUT_LEARNING | {"learning_rate": 0.01},
     twin_cases=(MASKED_JUMBLE,),
+)
+PQN = Algorithm(
+    "pqn",
+    actions=DISCRETE,
+    replay=False,
+    tags="td_loss q_values",
+    learning_flags=SHORT_LEARNING | {"learning_rate": 0.06},
+    twin_cases=(MASKED_JUMBLE | {"learning_rate": 0.05, "max_grad_norm": 1},),
+    cleanrl_flags="--learning-rate 0.00025 --num-steps 16 --num-minibatches 2 --update-epochs 1 --anneal-lr"
+    " --start-e 0.9 --end-e 0.1 --exploration-fraction 0.5 --max-grad-norm 9.0 --q-lambda 0.65",
+    epochs_flag="update_epochs",
+)
+PPO_LSTM = replace(
+    PPO,
+    name="ppo_lstm",
+    learning_flags=SHORT_LEARNING | {"learning_rate": 0.02},
+    twin_cases=(
+        MASKED_JUMBLE | {"env_kwargs": {"actions": "multi"}, "ent_coef": 0.05, "clip_vloss": True, "clip_coef": 0.05},
+        {"env_id": "Pendulum-v1", "env_kwargs": {"max_episode_steps": 11}, "norm_adv": False},
+    ),
+    recurrent=True,
+)
+PPO_RND = replace(
+    PPO,
+    name="ppo_rnd",
+    tags=f"{PPO.tags} fwd_loss",
+    learning_flags=SHORT_LEARNING | {"learning_rate": 0.02, "int_gamma": 0.5},
+    cleanrl_flags=f"{PPO.cleanrl_flags} --update-proportion 0.5 --int-coef 0.5 --ext-coef 3.0 --int-gamma 0.8"
+    " --num-iterations-obs-norm-init 0",
+)
+PPG = Algorithm(
+    "ppg",
+    actions=DISCRETE,
+    replay=False,
+    tags=f"{PPO.tags} aux/kl_loss aux/aux_value_loss aux/real_value_loss",
+    learning_flags={"total_timesteps": 3200, "num_steps": 16, "e_policy": 2, "learning_rate": 0.02},
+    cleanrl_flags="--learning-rate 0.0005 --num-steps 16 --num-minibatches 2 --clip-coef 0.1 --ent-coef 0.01"
+    " --gae-lambda 0.9 --vf-coef 0.4 --max-grad-norm 0.6 --no-anneal-lr --no-adv-norm-fullbatch --clip-vloss"
+    " --target-kl 0.02 --n-iteration 1 --e-policy 2 --e-auxiliary 3 --beta-clone 2.0 --num-aux-rollouts 2",
+    epochs_flag="e_policy",
+)
+RAINBOW = Algorithm(
+    "rainbow",
+    actions=DISCRETE,
+    replay=True,
+    tags="td_loss q_values",
+    learning_flags=C51.learning_flags | {"total_timesteps": 1600, "learning_rate": 0.03},
+    cleanrl_flags=f"{CLEANRL_Q_LEARNING} --tau 0.5 --n-atoms 21 --v-min -10.0 --v-max 10.0 --n-step 2"
+    " --prioritized-replay-alpha 0.6 --prioritized-replay-beta 0.5 --prioritized-replay-eps 0.001",
 )
 DDPG = Algorithm(
     "ddpg",
@@ -180,12 +233,19 @@ TABLE = {
     "dqn_atari": Facts(DQN_ATARI, "torch", twin="dqn_atari_jax", envs="atari"),
     "dqn_atari_jax": Facts(DQN_ATARI, "jax", twin="dqn_atari", envs="atari"),
     "dqn_jax": Facts(DQN, "jax", twin="dqn"),
+    "ppg": Facts(PPG, "torch"),
     "ppo": Facts(PPO, "torch", twin="ppo_jax"),
     "ppo_atari": Facts(PPO_ATARI, "torch", twin="ppo_atari_jax", envs="atari"),
     "ppo_atari_jax": Facts(PPO_ATARI, "jax", twin="ppo_atari", envs="atari"),
     "ppo_atari_xla_jax": Facts(PPO_ATARI, "jax", envs="atari", compiles="ppo_atari_jax"),
     "ppo_jax": Facts(PPO, "jax", twin="ppo"),
+    "ppo_lstm": Facts(PPO_LSTM, "torch", twin="ppo_lstm_jax"),
+    "ppo_lstm_jax": Facts(PPO_LSTM, "jax", twin="ppo_lstm"),
+    "ppo_rnd": Facts(PPO_RND, "torch"),
     "ppo_xla_jax": Facts(PPO, "jax", compiles="ppo_jax"),
+    "pqn": Facts(PQN, "torch", twin="pqn_jax"),
+    "pqn_jax": Facts(PQN, "jax", twin="pqn"),
+    "rainbow": Facts(RAINBOW, "torch"),
     "sac": Facts(SAC, "torch", twin="sac_jax"),
     "sac_jax": Facts(SAC, "jax", twin="sac"),
     "sarsa": Facts(SARSA, "torch", twin="sarsa_jax"),

@@ -15,6 +15,11 @@ ACTION_KINDS: tuple[str, ...] = ("discrete", "multi_discrete", "bounded", "unbou
 
 
 class Agent(Protocol):
+    """One that remembers what it has seen also has `start_episodes()`, which makes it forget.
+
+    Evaluation plays a shallow copy, so that method and `act` must replace the memory, and not write into it.
+    """
+
     generator: np.random.Generator
     updates: int
 

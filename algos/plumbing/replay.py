@@ -59,7 +59,7 @@ class ReplayBuffer:
             field[: self.added] = filled
 
 
-def sample_in_groups(replay: Any, batch_count: int) -> Iterator[Transitions]:
+def sample_in_groups(replay: Any, batch_count: int) -> Iterator[Any]:
     """With many envs, hundreds of batches are due at once. A few at a time take little memory."""
     for first in range(0, batch_count, 16):
         yield replay.sample(min(16, batch_count - first))

@@ -91,8 +91,7 @@ def test_jax_compiles_once_donates_its_state_and_transfers_once_a_batch(script, 
     with jax.log_compiles():
         script.run(**script.known({"target_network_frequency": 4}))
     assert len(calls) > 3
-    # PPO also sends each epoch's shuffled indices, unless all its epochs are one program.
-    expected = [1] * (1 + (script.args().update_epochs if script.algorithm == "ppo" and not script.xla else 0))
+    expected = [1] * script.transfers(script.args())
     assert [len(jax.tree.leaves(arguments)) for arguments, _ in transfers[-1]] == expected
     assert "Compiling" not in caplog.text
     assert held and all(array.is_deleted() for array in held)

@@ -72,14 +72,16 @@ def test_a_torch_update_stays_on_its_device_with_one_transfer_a_batch_and_no_wai
     monkeypatch.setattr(script.module, "set_up_torch", lambda _: torch.device("cuda", 0))
     monkeypatch.setattr(torch.nn.Module, "to", move_fake_module)
     monkeypatch.setattr(torch.Tensor, "backward", lambda _: fill_gradients(agent))
+    monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # Its LSTM needs a driver.
+    monkeypatch.setattr(torch.nn.LSTM, "flatten_parameters", lambda _: None)
     steps = []  # Adam's kernel has no fake form, so its inputs are looked at instead.
     monkeypatch.setattr(torch, "_fused_adam_", lambda *tensors, lr, **_: steps.append([lr, *itertools.chain(*tensors)]))
     with FakeTensorMode(allow_non_fake_inputs=True):
         agent = script.Agent(args, spaces)
         transfers = spy(monkeypatch, torch.Tensor, "to")
         metrics = agent.update(*inputs)
+    metrics = metrics[0] if isinstance(metrics, tuple) else metrics  # Some also give priorities or returns.
     assert {tensor.device.type for tensor in itertools.chain(metrics.values(), *steps)} == {"cuda"}
     assert len(steps) >= 2
-    # PPO also sends each epoch's shuffled indices.
     crossings = [moved for (tensor, *_), moved in transfers if tensor.device != moved.device]
-    assert len(crossings) == 1 + (args.update_epochs if script.algorithm == "ppo" else 0)
+    assert len(crossings) == script.transfers(args)

@@ -3,7 +3,7 @@
 import numpy as np
 import probe_envs
 import pytest
-from harness import curves, for_scripts, general_scripts, spy, torch_scripts
+from harness import curves, for_scripts, spy, torch_scripts
 from numpy.testing import assert_allclose
 
 STATES = np.eye(3)
@@ -33,28 +33,31 @@ def test_a_time_limit_is_no_ending_and_a_reset_is_no_step(script):
     assert_allclose(learned_value(script), 10, atol=0.4 if script.atari else 0.3)
 
 
-@general_scripts
+@for_scripts(lambda script: script.general and not script.recurrent)
 def test_the_bootstrap_is_from_the_final_observation(script):
     # Bootstrapping from the next episode's first observation gives -1.29 for the first state.
     agent = script.trained("Fork", **patient(script))
     assert_allclose(script.values(agent, STATES), [0.9, 1, -4], atol=0.1)
 
 
-@for_scripts(lambda script: script.general and not script.replay and not script.jax)
+@for_scripts(lambda script: script.general and not script.replay and not script.jax and not script.recurrent)
 @pytest.mark.parametrize("decay", [0, 0.95, 1])
 def test_values_flow_back_along_a_chain_for_any_lambda(script, decay):
     flags = patient(script, num_envs=3, num_steps=7, num_minibatches=1, total_timesteps=2100)
-    agent = script.trained("Chain", **flags, **script.known({"gae_lambda": decay, "trace_lambda": decay}))
+    agent = script.trained(
+        "Chain", **flags, **script.known({"gae_lambda": decay, "trace_lambda": decay, "q_lambda": decay})
+    )
     assert_allclose(script.values(agent, STATES), [0.81, 0.9, 1], atol=0.02)
 
 
-@for_scripts(lambda script: script.general and not script.replay and not script.jax)
+# RND's intrinsic trace is meant to run on.
+@for_scripts(lambda script: script.general and not (script.replay or script.jax or script.algorithm == "ppo_rnd"))
 def test_traces_stop_at_an_episodes_end(script):
     # Learned values can't show this: once they are right, every error is 0, and a trace has nothing to carry.
     def first_losses(probe, decay):
-        flags = script.known({"gae_lambda": decay, "trace_lambda": decay})
+        flags = script.known({"gae_lambda": decay, "trace_lambda": decay, "q_lambda": decay})
         logged = curves(script.run(probe, total_timesteps=32, **flags)["run_dir"])
-        return [logged[f"losses/{tag}"][0][1] for tag in script.loss_tags]
+        return [points[0][1] for tag, points in logged.items() if tag.startswith("losses/")]
 
     # Each step of Fork ends its episode, by termination or by the time limit, so lambda has nothing to act on.
     assert first_losses("Fork", 1) == pytest.approx(first_losses("Fork", 0), abs=1e-6)

@@ -28,6 +28,9 @@ def torch_weights(agent):
                 path[-1] = f"{kind}_{counts[key] - 1}"
             for leaf, parameter in module.named_parameters(recurse=False):
                 array = parameter.numpy(force=True).copy()
+                if isinstance(module, torch.nn.LSTM):  # flax has a dense layer for each of its two products.
+                    leaf, source, _ = leaf.split("_")
+                    path[-1] = {"ih": "from_inputs", "hh": "from_hidden"}[source]
                 if leaf == "weight":
                     leaf = "scale" if kind == "LayerNorm" else "kernel"
                     array = array.transpose(2, 3, 1, 0) if kind == "Conv" else array.T

@@ -83,6 +83,6 @@ def test_each_gradient_step_has_a_batch_of_its_own(script, monkeypatch):
     together.generator = np.random.default_rng(0)
     together.update(batches, *rate)
     for index in range(8):
-        stepwise.update(script.Transitions(*(field[index : index + 1] for field in batches)), *rate)
+        stepwise.update(type(batches)(*(field[index : index + 1] for field in batches)), *rate)
     for one, other in zip(*(tree.leaves(side.state()["learner"]) for side in (together, stepwise))):
         np.testing.assert_allclose(one, other, atol=2e-5, rtol=1e-3)
