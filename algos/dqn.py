@@ -275,7 +275,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for torch: written by plainrl 0.2.0, checksum df615eb9e8 ----
+# ---- Plumbing for torch: written by plainrl 0.2.0, checksum 816bc42b5d ----
 
 import collections
 import contextlib
@@ -754,10 +754,21 @@ class ResidualBlock(nn.Module):
         return inputs + self.second(self.first(inputs.relu()).relu())
 
 
+class ChannelNorm(nn.Module):
+    """Layer normalisation over each pixel's channels."""
+
+    def __init__(self, channels: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(channels, eps=1e-5)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self.norm(inputs.permute(0, 2, 3, 1)).permute(0, 3, 1, 2)
+
+
 class ImageNetwork(nn.Module):
     """Convolutions and one dense layer. Pixels within [0, 1], (batch, channels, height, width) -> (batch, width)."""
 
-    def __init__(self, encoder: str, shape: tuple[int, int, int]) -> None:
+    def __init__(self, encoder: str, shape: tuple[int, int, int], layer_norm: bool = False) -> None:
         super().__init__()
         inputs, *sides = shape
         self.convolutions = nn.Sequential()
@@ -771,27 +782,30 @@ class ImageNetwork(nn.Module):
         else:
             for outputs, kernel, stride in convolution_sizes(shape):
                 layer = initialized(nn.Conv2d(inputs, outputs, kernel, stride), orthogonal=True)
-                self.convolutions.extend([layer, nn.ReLU(inplace=True)])
+                norms = [ChannelNorm(outputs)] if layer_norm else []
+                self.convolutions.extend([layer, *norms, nn.ReLU(inplace=True)])
                 inputs = outputs
                 sides = [(side - kernel) // stride + 1 for side in sides]
         dense = nn.Linear(inputs * math.prod(sides), image_width(encoder, shape))
         self.dense = initialized(dense, orthogonal=encoder == "cnn")
+        self.norm = nn.LayerNorm(dense.out_features, eps=1e-5) if layer_norm else nn.Identity()
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.dense(self.convolutions(pixels).permute(0, 2, 3, 1).flatten(1)).relu()
+        return self.norm(self.dense(self.convolutions(pixels).permute(0, 2, 3, 1).flatten(1))).relu()
 
 
 class Encoder(nn.Module):
     """Observations (..., observation_size) -> features (..., size), and which actions are legal, or None if all are.
 
     The features are the vector, and then what each image's network makes of it. With no images it has no weights.
+    `layer_norm` normalises the dense layer, and each convolution of --encoder cnn, before its ReLU.
     """
 
-    def __init__(self, spaces: Spaces) -> None:
+    def __init__(self, spaces: Spaces, layer_norm: bool = False) -> None:
         super().__init__()
         self.spaces = spaces
         self.size = encoded_size(spaces)
-        self.networks = nn.ModuleList(ImageNetwork(spaces.encoder, image.shape) for image in spaces.images)
+        self.networks = nn.ModuleList(ImageNetwork(spaces.encoder, image.shape, layer_norm) for image in spaces.images)
         self.real_choices: Tensor | None
         real_choices = torch.from_numpy(spaces.real_choices()) if spaces.choices else None
         self.register_buffer("real_choices", real_choices, persistent=False)
@@ -1762,7 +1776,7 @@ class ReplayBuffer:
             field[: self.added] = filled
 
 
-def sample_in_groups(replay: Any, batch_count: int) -> Iterator[Transitions]:
+def sample_in_groups(replay: Any, batch_count: int) -> Iterator[Any]:
     """With many envs, hundreds of batches are due at once. A few at a time take little memory."""
     for first in range(0, batch_count, 16):
         yield replay.sample(min(16, batch_count - first))
@@ -2216,6 +2230,11 @@ def deferring_signals() -> Iterator[None]:
         sys.exit(128 + caught)
 
 
+def clear_memory(player: Agent) -> None:
+    if hasattr(player, "start_episodes"):
+        player.start_episodes()
+
+
 def play_episode(envs: Any, player: Agent, videos: Path | None) -> float:
     """The return of the single env's next episode."""
     with contextlib.ExitStack() as stack:
@@ -2228,7 +2247,9 @@ def play_episode(envs: Any, player: Agent, videos: Path | None) -> float:
             raise_if_stopped()
             if videos:
                 video.append_data(envs.vector.render()[0])
-            _, episodes = envs.step(player.act(envs.observations))
+            transitions, episodes = envs.step(player.act(envs.observations))
+            if transitions.terminated[0] or transitions.truncated[0]:  # At a lost life too, as in training.
+                clear_memory(player)
             if episodes:
                 return episodes[0]["charts/episodic_return"]
 
@@ -2242,6 +2263,7 @@ def play_episodes(script: Script, args: Args, agent: Agent, videos: Path | None)
     """Episodes are played one after another in one env, so that short ones aren't favoured."""
     player = copy.copy(agent)
     player.generator = np.random.default_rng(derive_seeds(args.seed, "player"))  # Spares the training stream.
+    clear_memory(player)
     with script.envs_class(evaluation_args(args), 1, "evaluation", args.eval_max_steps) as envs:
         fault = "The agent can't play the evaluation's env, which has other spaces than training's."
         require(envs.spaces == getattr(agent, "spaces", envs.spaces), fault, "eval_env_kwargs")

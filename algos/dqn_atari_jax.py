@@ -263,7 +263,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for atari, jax: written by plainrl 0.2.0, checksum bab75251f0 ----
+# ---- Plumbing for atari, jax: written by plainrl 0.2.0, checksum 2d594ae634 ----
 
 import collections
 import contextlib
@@ -710,7 +710,7 @@ def require_memory(size: int, what: str = "Replay", flag: str = "buffer_size") -
     require(size <= free, fault, flag)
 
 
-def sample_in_groups(replay: Any, batch_count: int) -> Iterator[Transitions]:
+def sample_in_groups(replay: Any, batch_count: int) -> Iterator[Any]:
     """With many envs, hundreds of batches are due at once. A few at a time take little memory."""
     for first in range(0, batch_count, 16):
         yield replay.sample(min(16, batch_count - first))
@@ -1154,6 +1154,11 @@ def deferring_signals() -> Iterator[None]:
         sys.exit(128 + caught)
 
 
+def clear_memory(player: Agent) -> None:
+    if hasattr(player, "start_episodes"):
+        player.start_episodes()
+
+
 def play_episode(envs: Any, player: Agent, videos: Path | None) -> float:
     """The return of the single env's next episode."""
     with contextlib.ExitStack() as stack:
@@ -1166,7 +1171,9 @@ def play_episode(envs: Any, player: Agent, videos: Path | None) -> float:
             raise_if_stopped()
             if videos:
                 video.append_data(envs.vector.render()[0])
-            _, episodes = envs.step(player.act(envs.observations))
+            transitions, episodes = envs.step(player.act(envs.observations))
+            if transitions.terminated[0] or transitions.truncated[0]:  # At a lost life too, as in training.
+                clear_memory(player)
             if episodes:
                 return episodes[0]["charts/episodic_return"]
 
@@ -1180,6 +1187,7 @@ def play_episodes(script: Script, args: Args, agent: Agent, videos: Path | None)
     """Episodes are played one after another in one env, so that short ones aren't favoured."""
     player = copy.copy(agent)
     player.generator = np.random.default_rng(derive_seeds(args.seed, "player"))  # Spares the training stream.
+    clear_memory(player)
     with script.envs_class(evaluation_args(args), 1, "evaluation", args.eval_max_steps) as envs:
         fault = "The agent can't play the evaluation's env, which has other spaces than training's."
         require(envs.spaces == getattr(agent, "spaces", envs.spaces), fault, "eval_env_kwargs")

@@ -515,7 +515,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for torch: written by plainrl 0.2.0, checksum 46ab9d51c4 ----
+# ---- Plumbing for torch: written by plainrl 0.2.0, checksum 19b727f8ac ----
 
 import collections
 import contextlib
@@ -672,6 +672,10 @@ def check_env_flags(args: Args) -> None:
             limit = json.loads(getattr(args, name, "{}")).get("max_episode_steps", 1)
         fault = f"max_episode_steps is {limit!r}, but must be a whole number above 0."
         require(type(limit) is int and limit > 0, fault, name)
+    fault = "EnvPool's envs can't be wrapped. Use --env-backend gymnasium, or EnvPool's options in --env-kwargs."
+    require(
+        args.env_backend != "envpool" or not getattr(args, "env_wrappers", ()), fault, "env_wrappers", "env_backend"
+    )
     fault = "--capture-video films an evaluation: raise --eval-episodes."
     require(args.eval_episodes or not args.capture_video, fault, "capture_video", "eval_episodes")
 
@@ -862,19 +866,36 @@ class ImagePart(NamedTuple):
     frames: int  # How many steps it seems to span.
 
 
-class Spaces(NamedTuple):
+class SpaceSizes(NamedTuple):
+    observation_size: int  # The length of a row.
+    action_size: int  # Choices of a discrete action, over all its parts, or dimensions of a continuous one.
+    action_kind: str  # discrete, multi_discrete, bounded or unbounded
+
+
+class Spaces(SpaceSizes):
     """An observation is one flat row of float32: its vector, and then with --action-mask, a 0 or 1 for each action.
 
     With images the row is uint8: the bytes of those floats, then each image, then padding to a multiple of 4.
     """
 
-    observation_size: int  # The length of a row.
-    action_size: int  # Choices of a discrete action, over all its parts, or dimensions of a continuous one.
-    action_kind: str  # discrete, multi_discrete, bounded or unbounded
+    # Programs unpack the three sizes, so these are no fields of the tuple.
     choices: tuple[int, ...] = ()  # Of each part of a multi_discrete action. Each is padded to the longest.
     masked: bool = False
     images: tuple[ImagePart, ...] = ()
     encoder: str = "mlp"
+
+    @property
+    def details(self) -> tuple[Any, ...]:
+        return self.choices, self.masked, self.images, self.encoder
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) is True and getattr(other, "details", self.details) == self.details
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return super().__hash__()
 
     @property
     def dtype(self) -> type:
@@ -1227,7 +1248,9 @@ class Flattener:
         dropped = set(dict_keys(space)) - set(chosen_keys(space, keys)) | ({"action_mask"} if masked else set())
         parts = [part for part in observation_parts(space) if not dropped.intersection(part.path[:1])]
         require_usable(parts, space)
-        self.pictures = [part for part in parts if height_axis(part.space) is not None]
+        self.pictures = [
+            part for part in parts if height_axis(part.space) is not None and "action_mask" not in part.path
+        ]
         self.images = self.pictures if encoder != "mlp" else []
         self.vectors = [part for part in parts if part.path not in [image.path for image in self.images]]
         fault = f"--encoder {encoder} needs an image: uint8 or boolean, with 2 to 4 axes, and at least 5 x 5."
@@ -1240,7 +1263,11 @@ class Flattener:
         size = sum(gym.spaces.flatdim(part.space) for part in self.vectors) + masked * actions.size
         if images:
             size = 4 * (size + math.ceil(sum(math.prod(image.shape) for image in images) / 4))
-        self.spaces = Spaces(size, actions.size, actions.kind, actions.choices, masked, images, encoder)
+        self.spaces = Spaces(size, actions.size, actions.kind)
+        self.spaces.choices = actions.choices
+        self.spaces.masked = masked
+        self.spaces.images = images
+        self.spaces.encoder = encoder
 
     def check_mask_size(self, actions: ActionMap) -> None:
         require("discrete" in actions.kind, "--action-mask needs discrete actions.", "action_mask")
@@ -1506,6 +1533,12 @@ class SelectInfo(gym.Wrapper):
         return *outcome, {"selected": [info.get(key) for key in self.keys]}
 
 
+def seed_spaces(env: gym.Env, seed: int) -> None:
+    """Many an env samples its own spaces."""
+    env.observation_space.seed(2 * seed + 1)
+    env.action_space.seed(2 * seed + 2)
+
+
 class EnvRecipe(NamedTuple):
     """All that is needed to make an env. A worker gets this, because it may be unable to import the script's Args."""
 
@@ -1518,10 +1551,10 @@ class EnvRecipe(NamedTuple):
 
     def make(self, seed: int) -> gym.Env:
         env = gym.make(self.spec, **self.options)
-        for offset, name in enumerate(("observation_space", "action_space")):  # Many an env samples its own spaces.
+        for name in ("observation_space", "action_space"):
             if isinstance(getattr(type(env.unwrapped), name, None), gym.Space):  # Its instances would share a stream.
                 setattr(env.unwrapped, name, copy.deepcopy(getattr(env.unwrapped, name)))
-            getattr(env, name).seed(2 * seed + offset + 1)
+        seed_spaces(env, seed)
         if self.wrappers:
             env = WrappedEnv(env, self.wrappers)
         if self.masked and "action_mask" not in dict_keys(env.observation_space):
@@ -1529,6 +1562,7 @@ class EnvRecipe(NamedTuple):
             env = MaskInObservation(env)
         if self.obs_keys:
             env = ChosenKeys(env, [*self.obs_keys, "action_mask"] if self.masked else self.obs_keys)
+        seed_spaces(env, seed)  # Or else a wrapper's new Dict would seed the parts that it shares at random.
         return CheckedEnv(env)
 
     def make_for_worker(self, seed: int, parent: int) -> gym.Env:
@@ -1575,8 +1609,34 @@ class WorkerEnv(gym.Wrapper):
         return observation, reward, terminated, truncated, info
 
 
+def import_envpool() -> Any:
+    with explaining("EnvPool needs pip install envpool, libegl1 and libopengl0.", ImportError, OSError):
+        if sys.platform == "linux":  # Unless this comes first, EnvPool 1.2.5 aborts when MuJoCo renders.
+            ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
+        import envpool
+    return envpool
+
+
+def game_id(env_id: str) -> str:
+    return env_id.removeprefix("ALE/").replace("NoFrameskip-v4", "-v5")
+
+
+def is_game(env_id: str) -> bool:
+    family, *_ = import_envpool().registration.registry.specs.get(game_id(env_id), [None])
+    return family == "envpool.atari"
+
+
 def env_options(args: Args) -> dict[str, Any]:
-    options = json.loads(args.env_kwargs)
+    """For a game, EnvPool does the rest: 1 to 30 no-ops, fire on reset, skip 4, 84 x 84 grey, and 4 frames stacked."""
+    options: dict[str, Any] = {}
+    if args.env_backend == "envpool" and is_game(args.env_id):
+        options = {
+            "episodic_life": True,
+            "reward_clip": True,
+            "repeat_action_probability": 0.25 if args.env_id.startswith("ALE/") else 0.0,
+            "max_episode_steps": 27_000,
+        }
+    options |= json.loads(args.env_kwargs)
     if args.capture_video:
         options["render_mode"] = "rgb_array"
     return options
@@ -1584,16 +1644,15 @@ def env_options(args: Args) -> dict[str, Any]:
 
 def atari_hint(env_id: str) -> str:
     if env_id.startswith("ALE/") or "NoFrameskip" in env_id or env_id.endswith("-v5"):
-        return " For an Atari game, use ppo_atari.py, dqn_atari.py, c51_atari.py or one of their JAX twins."
+        return (
+            " For Atari, use ppo_atari.py, dqn_atari.py, c51_atari.py, or ppo.py --env-backend envpool --encoder cnn."
+        )
     return ""
 
 
 def make_pool(env_id: str, seeds: list[int], options: dict[str, Any], atari: bool = False) -> Any:
-    """EnvPool's envs, one for each seed. `atari` says whether the script is one for Atari games."""
-    with explaining("EnvPool needs pip install envpool, libegl1 and libopengl0.", ImportError, OSError):
-        if sys.platform == "linux":  # Unless this comes first, EnvPool 1.2.5 aborts when MuJoCo renders.
-            ctypes.CDLL("libEGL.so.1", ctypes.RTLD_GLOBAL)
-        import envpool
+    """EnvPool's envs, one for each seed. `atari` says whether the caller keeps track of lives and raw scores."""
+    envpool = import_envpool()
     threads = options.get("num_threads", 0)  # EnvPool would wait for ever on fewer than none.
     require(isinstance(threads, int) and threads >= 0, "num_threads in --env-kwargs must be 0 or more.", "env_kwargs")
     require("batch_size" not in options, "Every env steps each time: drop batch_size from --env-kwargs.", "env_kwargs")
@@ -1601,18 +1660,82 @@ def make_pool(env_id: str, seeds: list[int], options: dict[str, Any], atari: boo
         options = {"num_threads": min(len(seeds), len(os.sched_getaffinity(0)))} | options
     warnings.filterwarnings("ignore", ".*Box (low|high)'s precision lowered")  # EnvPool's spaces set this off.
 
-    hint = "" if atari else atari_hint(env_id)
-    specs = envpool.registration.registry.specs
-    require(env_id in specs, f"EnvPool has no {env_id}. Check --env-id.{hint}", "env_id")
-    is_game = specs[env_id][0] == "envpool.atari"
-    cure = " It is no Atari game: use the script without _atari in its name." if atari else hint
-    require(is_game == atari, f"This script can't play {env_id}.{cure}", "env_id")
-    fault = f"Can't make {env_id}: check --env-kwargs."
+    require(atari or not is_game(env_id), f"This script can't play {env_id}.{atari_hint(env_id)}", "env_id")
+    require(env_id in envpool.registration.registry.specs, f"EnvPool has no {env_id}. Check --env-id.", "env_id")
+    fault = f"This script can't play {env_id}. It is no Atari game: use the script without _atari in its name."
+    require(is_game(env_id) or not atari, fault, "env_id")
+    fault = f"Can't make {env_id}: check --env-kwargs, or use another env."
     with explaining(fault, TypeError, ValueError, RuntimeError, flags=("env_kwargs",)):
         pool = envpool.make_gymnasium(env_id, num_envs=len(seeds), seed=seeds, **options)
     players = pool.config["max_num_players"]
     require(players == 1, f"{env_id} has {players} players, and these agents play alone. Use another env.", "env_id")
     return pool
+
+
+def check_game_options(options: dict[str, Any]) -> None:
+    """EnvPool checks none of these, and crashes the process or plays nonsense."""
+    for name, least, reason in [
+        ("noop_max", 1, "At 1, every game starts alike."),
+        ("stack_num", 1, "At 1, the agent sees the newest frame alone."),
+        ("frame_skip", 1, "At 1, no frame is skipped."),
+        ("img_height", 36, "The convolutions need frames of 36 x 36 or more."),
+        ("img_width", 36, "The convolutions need frames of 36 x 36 or more."),
+    ]:
+        value = options.get(name, least)
+        fault = f"{name} in --env-kwargs is {value!r}, but must be a whole number of {least} or more. {reason}"
+        require(isinstance(value, int) and value >= least, fault, "env_kwargs")
+    chance = options["repeat_action_probability"]
+    fault = f"repeat_action_probability in --env-kwargs is {chance!r}, but must be from 0 to 1."
+    require(isinstance(chance, int | float) and 0 <= chance <= 1, fault, "env_kwargs")
+    require(options.get("gray_scale", True), "Games are played on grey frames only: drop gray_scale.", "env_kwargs")
+    require("task" not in options, "--env-id chooses the game: drop task from --env-kwargs.", "env_kwargs")
+
+
+def make_games(args: Args, seeds: list[int], max_steps: float) -> Any:
+    options = env_options(args)
+    if is_game(args.env_id):  # Any other id is refused in a moment.
+        options["max_episode_steps"] = min(options["max_episode_steps"], max_steps)
+        check_game_options(options)
+    return make_pool(game_id(args.env_id), seeds, options, atari=True)
+
+
+def began_new_game(lives_before: Any, lives: Any, frames: Any) -> Any:
+    """Whether each env's game ended in the no-ops after a lost life. EnvPool then starts another, and sets no flag.
+
+    More lives could be a bonus, but only a new game also fills the stack with its first frame.
+    """
+    return (lives > lives_before) & (frames == frames[:, -1:]).all((1, 2, 3))
+
+
+class Games(contextlib.ExitStack):
+    """Atari games. Transitions have clipped rewards and end with each life; episodes are whole games, raw."""
+
+    def __init__(self, args: Args, seeds: list[int], max_steps: float) -> None:
+        super().__init__()
+        self.vector = make_games(args, seeds, max_steps)
+        self.callback(self.vector.close)
+        self.observations, _ = self.vector.reset()
+        self.tally = Tally(len(seeds), args.log_info)
+
+    def step(self, actions: np.ndarray) -> tuple[Transitions, dict[int, dict[str, float]]]:
+        """Step every env, then reset those that ended. Also gives the finished games' scalars, by env index."""
+        after, rewards, terminated, truncated, info = self.vector.step(actions)
+        self.tally.add(info["reward"], info)
+        transitions = Transitions(self.observations, actions, rewards, after, terminated, truncated)
+        self.observations = after
+        over = (info["terminated"] != 0) | truncated
+        ended = (terminated | truncated).nonzero()[0].astype(np.int32)
+        if len(ended):  # EnvPool spends an ended env's next step on the reset. `reset` would throw its lives away.
+            frames, *_, restarted = self.vector.step(actions[ended], ended)
+            self.observations = after.copy()
+            order = restarted["env_id"]
+            self.observations[order] = frames
+            unflagged = order[began_new_game(info["lives"][order], restarted["lives"], frames) & ~over[order]]
+            if len(unflagged):  # Such a new game has the old one's clock, and would time out early.
+                frames, restarted = self.vector.reset(unflagged)
+                self.observations[restarted["env_id"]] = frames
+                over[unflagged] = True
+        return transitions, {index: self.tally.close(index) for index in over.nonzero()[0].tolist()}
 
 
 @contextlib.contextmanager
@@ -1634,8 +1757,6 @@ def make_envs(args: Args, seeds: list[int]) -> Any:
     """A vector env with one env for each seed. Gymnasium's never resets by itself."""
     options = env_options(args)
     if args.env_backend == "envpool":
-        fault = "EnvPool's envs can't be wrapped. Use --env-backend gymnasium, or EnvPool's options in --env-kwargs."
-        require(not args.env_wrappers, fault, "env_wrappers", "env_backend")
         return make_pool(args.env_id, seeds, options)
     if args.capture_video and sys.platform == "linux":
         os.environ.setdefault("MUJOCO_GL", "egl")  # Needs no display.
@@ -1669,6 +1790,7 @@ class FlatEnvs(contextlib.ExitStack):
         self.args = args
         self.pooled = args.env_backend == "envpool"
         self.in_workers = args.env_backend == "gymnasium-async"
+        self.offers_mask = False
         self.waiting = False  # For an answer from the workers.
         self.failed = False  # An env has raised an exception, or given something that was refused.
         # Some of EnvPool's envs ignore max_episode_steps, so steps are counted here too.
@@ -1684,8 +1806,13 @@ class FlatEnvs(contextlib.ExitStack):
 
     def open(self, seeds: list[int]) -> None:
         self.enter_context(seeded_globals(seeds[0]))
-        self.vector = make_envs(self.args, seeds)
-        self.callback(self.close_vector)
+        self.games = None
+        if self.pooled and is_game(self.args.env_id):
+            self.games = self.enter_context(Games(self.args, seeds, self.max_steps))
+            self.vector = self.games.vector
+        else:
+            self.vector = make_envs(self.args, seeds)
+            self.callback(self.close_vector)
         self.observation_space = self.vector.single_observation_space
         self.action_space = self.vector.single_action_space
         self.legal = ActionMap(self.action_space)
@@ -1695,13 +1822,17 @@ class FlatEnvs(contextlib.ExitStack):
         encoder = getattr(self.args, "encoder", "mlp")
         self.flattener = Flattener(self.observation_space, self.legal, self.args.obs_keys, masked, encoder)
         self.spaces = self.flattener.spaces
-        self.observations, self.first_notes = self.restart(np.ones(len(seeds), bool), seeds)
+        if self.games:
+            self.observations = self.flatten(self.games.observations)
+        else:
+            self.observations, notes = self.restart(np.ones(len(seeds), bool), seeds)
+            self.offers_mask = any(notes["offers_mask"])
 
     def point_out_flags(self) -> None:
         """Say what the env offers that the flags leave unused."""
         if self.flattener.pictures and getattr(self.args, "encoder", None) == "mlp":
             notice(f"The env's {self.flattener.pictures[0]} is an image, and is flattened. --encoder cnn may suit it.")
-        offered = "action_mask" in dict_keys(self.observation_space) or any(self.first_notes["offers_mask"])
+        offered = "action_mask" in dict_keys(self.observation_space) or self.offers_mask
         if offered and getattr(self.args, "action_mask", None) is False:
             notice("The env offers an action mask, which is ignored. --action-mask obeys it.")
 
@@ -1785,10 +1916,17 @@ class FlatEnvs(contextlib.ExitStack):
     def step(self, actions: np.ndarray) -> tuple[Transitions, dict[int, dict[str, float]]]:
         """Step every env, then reset those that ended. Also gives their episodes' scalars, by env index."""
         try:
-            return self.step_and_restart(actions)
+            return self.play(self.games, actions) if self.games else self.step_and_restart(actions)
         except Exception:
             self.failed = all_finite(np.asarray(actions))  # Or else the fault is the agent's.
             raise
+
+    def play(self, games: Games, actions: np.ndarray) -> tuple[Transitions, dict[int, dict[str, float]]]:
+        transitions, episodes = games.step(actions)
+        after = self.flatten(transitions.next_observations)
+        transitions = transitions._replace(observations=self.observations, next_observations=after)
+        self.observations = self.flatten(games.observations)
+        return transitions, episodes
 
     def step_and_restart(self, actions: np.ndarray) -> tuple[Transitions, dict[int, dict[str, float]]]:
         batch, rewards, terminated, truncated, info = self.advance(actions)
@@ -2245,7 +2383,8 @@ def describe_spaces(envs: Any) -> dict[str, Any]:
     """What the agent's networks are built for, and the same in words."""
     observations = envs.vector.single_observation_space
     text = f"observations {observations!s:.200} and actions {envs.vector.single_action_space!s:.200}"
-    return {"sizes": json.dumps(envs.spaces), "text": " ".join(text.split())}
+    sizes = [*envs.spaces, *getattr(envs.spaces, "details", ())]
+    return {"sizes": json.dumps(sizes), "text": " ".join(text.split())}
 
 
 def require_same_spaces(folder: Path, trained: dict[str, Any] | None, envs: Any) -> None:

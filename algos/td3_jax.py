@@ -285,7 +285,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for jax: written by plainrl 0.2.0, checksum 937fa35db2 ----
+# ---- Plumbing for jax: written by plainrl 0.2.0, checksum 428f68635e ----
 
 import collections
 import contextlib
@@ -675,9 +675,13 @@ class ImageNetwork(nn.Module):
     """Convolutions and one dense layer. Pixels within [0, 1], (batch, channels, height, width) -> (batch, width)."""
 
     encoder: str
+    layer_norm: bool = False
 
     @nn.compact
     def __call__(self, pixels: Array) -> Array:
+        def activate(inputs: Array) -> Array:
+            return nn.relu(nn.LayerNorm(epsilon=1e-5)(inputs) if self.layer_norm else inputs)
+
         features = pixels.transpose(0, 2, 3, 1)
         if self.encoder == "impala":  # Espeholt et al. 2018
             initializer = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
@@ -693,18 +697,20 @@ class ImageNetwork(nn.Module):
             initializer = nn.initializers.orthogonal(math.sqrt(2))
             for outputs, kernel, stride in convolution_sizes(pixels.shape[1:]):
                 layer = nn.Conv(outputs, (kernel, kernel), stride, "VALID", kernel_init=initializer)
-                features = nn.relu(layer(features))
+                features = activate(layer(features))
         dense = nn.Dense(image_width(self.encoder, pixels.shape[1:]), kernel_init=initializer)
-        return nn.relu(dense(features.reshape(len(pixels), -1)))
+        return activate(dense(features.reshape(len(pixels), -1)))
 
 
 class Encoder(nn.Module):
     """Observations (..., observation_size) -> features (..., size), and which actions are legal, or None if all are.
 
     The features are the vector, and then what each image's network makes of it. With no images it has no weights.
+    `layer_norm` normalises the dense layer, and each convolution of --encoder cnn, before its ReLU.
     """
 
     spaces: Spaces | None
+    layer_norm: bool = False
 
     @nn.compact
     def __call__(self, observations: Array) -> tuple[Array, Array | None]:
@@ -723,7 +729,8 @@ class Encoder(nn.Module):
             pixels = observations[..., 4 * count :]
             for image in spaces.images:
                 images = pixels[..., : math.prod(image.shape)].reshape(-1, *image.shape)
-                features.append(ImageNetwork(spaces.encoder)(images / image.brightest).reshape(*leading, -1))
+                network = ImageNetwork(spaces.encoder, self.layer_norm)
+                features.append(network(images / image.brightest).reshape(*leading, -1))
                 pixels = pixels[..., math.prod(image.shape) :]
         mask = floats[..., spaces.vector_size :] > 0 if spaces.masked else real_choices
         return jnp.concatenate([floats[..., : spaces.vector_size], *features], -1), mask
@@ -1669,7 +1676,7 @@ class ReplayBuffer:
             field[: self.added] = filled
 
 
-def sample_in_groups(replay: Any, batch_count: int) -> Iterator[Transitions]:
+def sample_in_groups(replay: Any, batch_count: int) -> Iterator[Any]:
     """With many envs, hundreds of batches are due at once. A few at a time take little memory."""
     for first in range(0, batch_count, 16):
         yield replay.sample(min(16, batch_count - first))
@@ -2123,6 +2130,11 @@ def deferring_signals() -> Iterator[None]:
         sys.exit(128 + caught)
 
 
+def clear_memory(player: Agent) -> None:
+    if hasattr(player, "start_episodes"):
+        player.start_episodes()
+
+
 def play_episode(envs: Any, player: Agent, videos: Path | None) -> float:
     """The return of the single env's next episode."""
     with contextlib.ExitStack() as stack:
@@ -2135,7 +2147,9 @@ def play_episode(envs: Any, player: Agent, videos: Path | None) -> float:
             raise_if_stopped()
             if videos:
                 video.append_data(envs.vector.render()[0])
-            _, episodes = envs.step(player.act(envs.observations))
+            transitions, episodes = envs.step(player.act(envs.observations))
+            if transitions.terminated[0] or transitions.truncated[0]:  # At a lost life too, as in training.
+                clear_memory(player)
             if episodes:
                 return episodes[0]["charts/episodic_return"]
 
@@ -2149,6 +2163,7 @@ def play_episodes(script: Script, args: Args, agent: Agent, videos: Path | None)
     """Episodes are played one after another in one env, so that short ones aren't favoured."""
     player = copy.copy(agent)
     player.generator = np.random.default_rng(derive_seeds(args.seed, "player"))  # Spares the training stream.
+    clear_memory(player)
     with script.envs_class(evaluation_args(args), 1, "evaluation", args.eval_max_steps) as envs:
         fault = "The agent can't play the evaluation's env, which has other spaces than training's."
         require(envs.spaces == getattr(agent, "spaces", envs.spaces), fault, "eval_env_kwargs")
