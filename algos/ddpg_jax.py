@@ -72,6 +72,7 @@ class Args:
     # ---- End of the run flags ----
 
     encoder: Literal["mlp", "cnn", "impala"] = "mlp"  # What images go through. mlp flattens them
+    saturation_coef: float = 0.0  # Weight of a penalty on the actor's outputs before tanh. Images need about 0.01
 
     def __post_init__(self) -> None:
         check_flags(self)
@@ -116,9 +117,12 @@ class Actor(nn.Module):
         self.encoder = Encoder(self.spaces)
         self.layers = ReluNetwork([*self.hidden_sizes, self.spaces.action_size])
 
-    def __call__(self, observations: Array) -> Array:
+    def unsquashed(self, observations: Array) -> Array:
         features, _ = self.encoder(observations)
-        return nn.tanh(self.layers(features))
+        return self.layers(features)
+
+    def __call__(self, observations: Array) -> Array:
+        return nn.tanh(self.unsquashed(observations))
 
 
 class Critic(nn.Module):
@@ -174,7 +178,11 @@ class Agent:
         return loss, {"losses/qf1_values": values.mean(), "losses/qf1_loss": loss}
 
     def actor_loss(self, weights: Any, learner: Learner, observations: Array) -> Array:
-        return -self.critic.bind(learner["critic"])(observations, self.actor.apply(weights, observations)).mean()
+        outputs = self.actor.bind(weights).unsquashed(observations)
+        loss = -self.critic.bind(learner["critic"])(observations, nn.tanh(outputs)).mean()
+        if self.args.saturation_coef:  # Where tanh is flat, the critic's slope can't bring an action back.
+            loss = loss + self.args.saturation_coef * (outputs**2).mean()
+        return loss
 
     def update_actor(self, learner: Learner, observations: Array) -> tuple[Learner, dict[str, Array]]:
         loss, gradients = jax.value_and_grad(self.actor_loss)(learner["actor"], learner, observations)

@@ -76,6 +76,7 @@ class Args:
     # ---- End of the run flags ----
 
     encoder: Literal["mlp", "cnn", "impala"] = "mlp"  # What images go through. mlp flattens them
+    saturation_coef: float = 0.0  # Weight of a penalty on the actor's outputs before tanh. Images need about 0.01
 
     def __post_init__(self) -> None:
         check_flags(self)
@@ -124,9 +125,12 @@ class Actor(nn.Module):
         self.encoder = Encoder(spaces)
         self.layers = relu_network([self.encoder.size, *hidden_sizes, spaces.action_size])
 
-    def forward(self, observations: Tensor) -> Tensor:
+    def unsquashed(self, observations: Tensor) -> Tensor:
         features, _ = self.encoder(observations)
-        return self.layers(features).tanh()
+        return self.layers(features)
+
+    def forward(self, observations: Tensor) -> Tensor:
+        return self.unsquashed(observations).tanh()
 
 
 class Critic(nn.Module):
@@ -198,7 +202,11 @@ class Agent:
         }
 
     def actor_loss(self, observations: Tensor) -> Tensor:
-        return -self.critic.first(observations, self.actor(observations)).mean()
+        outputs = self.actor.unsquashed(observations)
+        loss = -self.critic.first(observations, outputs.tanh()).mean()
+        if self.args.saturation_coef:  # Where tanh is flat, the critic's slope can't bring an action back.
+            loss = loss + self.args.saturation_coef * (outputs**2).mean()
+        return loss
 
     def update_critic(self, batch: Transitions, noise: Tensor) -> dict[str, Tensor]:
         loss, metrics = self.critic_loss(batch, noise)

@@ -25,7 +25,8 @@ def published_match(run: Run, metric: str, published: list[dict[str, str]]) -> d
     """The same algorithm, metric and unaltered env, in the same framework if there is a choice."""
     if any(run.args.get(flag) for flag in ENV_ALTERING_FLAGS):
         return None
-    wanted = (algorithm_of(run.script), run.args["env_id"], metric)
+    algorithm = "rpo" if run.args.get("rpo_alpha") else algorithm_of(run.script)
+    wanted = (algorithm, run.args["env_id"], metric)
     matches = [row for row in published if (row["algorithm"], row["env_id"], row["metric"]) == wanted]
     framework = "jax" if "flax" in run.versions else "torch"  # EnvPool imports JAX in a torch run too.
     for row in matches:

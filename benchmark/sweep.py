@@ -21,7 +21,7 @@ from plainrl.benchmark.suite import SweepError, read_suite, require, require_amo
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    suite: tyro.conf.Positional[str]  # A TOML file, or a shipped suite: smoke, classic, mujoco or atari
+    suite: tyro.conf.Positional[str]  # A TOML file, or the name of a shipped suite, such as smoke or classic
     out: Path | None = None  # Where the runs go (default: runs/ and the suite's name)
     only: tuple[str, ...] = ()  # Run these variants alone. The others wait for a later command
     workers: int | None = None  # Runs at a time (default: one for each core, and at most 4 for each GPU)
