@@ -25,6 +25,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+# Names that are not defined here, such as `Run` and `Envs`, are in the plumbing at the end of this file.
 SCRIPT_NAME = "ppg"  # A run folder records it, and refuses a script with another
 ACTION_KINDS = ("discrete",)  # The action spaces that it takes
 
@@ -40,8 +41,8 @@ class Args:
     gamma: ZeroToOne = 0.99  # Discount factor
     gae_lambda: ZeroToOne = 0.95  # 0 gives one-step advantages, 1 Monte Carlo ones
     max_grad_norm: Positive[float] = 0.5  # Longer gradients are scaled down to this
-    norm_obs: bool = True  # Standardise observations by their running mean and deviation
-    norm_reward: bool = True  # Divide rewards by the running deviation of the discounted return
+    norm_obs: bool = True  # Standardise observations by their running mean and deviation, and clip at 10
+    norm_reward: bool = True  # Divide rewards by the running deviation of the discounted return, and clip at 10
     hidden_sizes: Positive[tuple[int, ...]] = (64, 64)  # Layer widths of the actor and of the critic
 
     n_iteration: Positive[int] = 16  # Rollouts in a policy phase
@@ -59,7 +60,7 @@ class Args:
     beta_clone: float = 1.0  # Weight of the KL that holds the policy still
 
     # ---- Run flags: the plumbing reads these ----
-    checkpoint_frequency: int | None = None  # Transitions between checkpoints (default: by the clock); 0 for the last
+    checkpoint_frequency: int | None = None  # Transitions between saves (default: by the clock); 0 saves at the end
     seed: int = 1  # Every random stream derives from this
     env_backend: Literal["gymnasium", "gymnasium-async", "envpool"] = "gymnasium"  # What steps the envs
     env_kwargs: str = "{}"  # JSON passed to the env, such as '{"max_episode_steps": 200}'
@@ -285,7 +286,7 @@ class PhasicNetwork(nn.Module):
 
 
 class Agent:
-    # The attributes that `export_learner` puts in a checkpoint.
+    # What `export_learner` must put in a checkpoint. It adds any other weights that it finds on the agent.
     LEARNER = ("network", "optimizer", "auxiliary_optimizer")
 
     def __init__(self, args: Args, spaces: Spaces) -> None:
@@ -380,7 +381,7 @@ class Agent:
         args = self.args
         rollout = self.normalizer.rollout(rollout)
         samples = self.prepare(Transitions(*to_device(rollout, self.device)))
-        shape = args.num_minibatches, len(samples.values) // args.num_minibatches
+        shape = args.num_minibatches, len(samples.values) // args.num_minibatches  # A remainder sits each epoch out.
         epochs = []
         for _ in range(args.e_policy):
             minibatches = self.generator.choice(len(samples.values), shape, replace=False)
@@ -455,6 +456,7 @@ def train(args: Args) -> dict[str, Any]:
         if run.finished:
             return run.result()
         global_step = run.first_step
+        # The envs' seeds derive from this name, so a resumed run doesn't meet its first episodes again.
         envs = run.enter_context(Envs(args, args.num_envs, f"training from {global_step}"))
         require_rollout_memory(args, envs.spaces)
         agent = Agent(args, envs.spaces)
@@ -468,7 +470,7 @@ def train(args: Args) -> dict[str, Any]:
                 transitions, episodes = envs.step(agent.act(envs.observations, explore=True))
                 steps.append(transitions)
                 global_step += args.num_envs
-                for env_index, episode in episodes.items():
+                for env_index, episode in episodes.items():  # Each env has a step of its own, so no two share one.
                     logger.log_episode(episode, global_step - args.num_envs + env_index)
 
             remaining = 1 - previous_step / args.total_timesteps
@@ -486,7 +488,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for torch: written by plainrl 0.2.0, checksum f9f161efc6 ----
+# ---- Plumbing for torch: written by plainrl 0.2.0, checksum def0ecd885 ----
 
 import collections
 import contextlib
@@ -544,8 +546,14 @@ class OtherRunError(RunError):
         self.flags = flags
 
 
+def tell_user(message: str) -> None:
+    """Ctrl-C also ends a `tee` that reads our output, and the run must still be saved."""
+    with contextlib.suppress(OSError):
+        print(message, file=sys.stderr)
+
+
 def notice(message: str) -> None:
-    print(f"note: {message}", file=sys.stderr)
+    tell_user(f"note: {message}")
 
 
 def refusal(message: str, *flags: str) -> RunError:
@@ -1983,6 +1991,18 @@ class ReturnStore:
         self.add(state["observations"], state["returns"])
 
 
+class ProgressBar(tqdm):
+    """A bar that can't be drawn, as when the pipe's reader has gone, doesn't end the run."""
+
+    def display(self, *arguments: Any, **options: Any) -> None:
+        with contextlib.suppress(OSError):
+            super().display(*arguments, **options)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            super().close()
+
+
 class Logger(contextlib.ExitStack):
     """TensorBoard, W&B and the progress bar."""
 
@@ -2009,7 +2029,9 @@ class Logger(contextlib.ExitStack):
         flags = json.dumps(vars(args), indent=4, default=os.fspath).strip("{}")
         self.write(step=first_step, summary=text_pb("hyperparameters", flags))
         interval = 0.2 if sys.stderr.isatty() else 30  # A log file keeps every redrawing.
-        self.bar = tqdm(total=args.total_timesteps, initial=first_step, unit="step", mininterval=interval, miniters=0)
+        self.bar = ProgressBar(
+            total=args.total_timesteps, initial=first_step, unit="step", mininterval=interval, miniters=0
+        )
         self.callback(self.bar.close)
 
     def write(self, **fields: Any) -> None:
@@ -2073,6 +2095,9 @@ def sync_names(folder: Path) -> None:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Many network and FUSE mounts can't sync a folder.
+                raise
         finally:
             os.close(descriptor)
 
@@ -2146,12 +2171,25 @@ def read_chunks(folder: Path, node: dict[str, Any], dtype: np.dtype) -> np.ndarr
     return array
 
 
+@contextlib.contextmanager
+def explaining_checkpoint(path: Path) -> Iterator[None]:
+    """A user who is told of damage may delete the run, so faults of the machine get other words."""
+    try:
+        yield
+    except Exception as error:
+        fault = f"{path} is damaged or another script's. Restore a backup, or start afresh in a new --run-dir."
+        if isinstance(error, PermissionError):
+            fault = f"There is no permission to read all of {path.parent}."
+        elif isinstance(error, MemoryError) or "out of memory" in str(error).lower():  # So say torch and JAX of a GPU.
+            fault = f"There is too little free memory to load {path}."
+        raise refusal(f"{fault} ({type(error).__name__}: {error!s:.400})") from error
+
+
 def load_checkpoint(folder: Path, **parts: Any) -> dict[str, Any]:
     """Load each part's state into it, and return the run's progress."""
     path = folder / "checkpoint.npz"
     require(path.exists(), f"{folder} has no checkpoint. Train in a new --run-dir, with --save-model.")
-    fault = f"{path} is damaged or another script's. Restore a backup, or start afresh in a new --run-dir."
-    with explaining(fault, Exception), path.open("rb") as stream, np.load(stream) as file:
+    with explaining_checkpoint(path), path.open("rb") as stream, np.load(stream) as file:
         require(file["format"] in (1, 2), f"format {file['format']} needs a newer script")
 
         def restore(node: dict[str, Any]) -> Any:
@@ -2298,7 +2336,7 @@ STOP_REQUESTS: list[tuple[int, float]] = []
 
 
 class StopRequested(BaseException):
-    """Leaves the training loop. The run saves on the way out."""
+    """Leaves the training loop once the run is saved. No `except Exception` in an env or a script can hold it up."""
 
 
 def raise_if_stopped() -> None:
@@ -2530,7 +2568,11 @@ CHECKPOINT_SHARE = 0.02  # and take at most this share of the time.
 
 
 class ScriptRun(RunFolder):
-    """A run as its loop sees it. Nothing is written before `start`, so a refused run leaves nothing behind."""
+    """A run as its loop sees it. Nothing is written before `start`, so a refused run leaves nothing behind.
+
+    `RunFolder` has read `config`, `progress`, `first_step` (the checkpoint's step, or 0) and `result_step` (that of
+    result.json, or 0). It is an `ExitStack`: what is entered or pushed here is undone when the `with` block ends.
+    """
 
     def __init__(self, script: Script, args: Args) -> None:
         super().__init__(script, args)
@@ -2548,18 +2590,21 @@ class ScriptRun(RunFolder):
         self.agent = agent
         self.parts = {"agent": agent, **parts}
         require(not self.args.track or importlib.util.find_spec("wandb"), "--track needs: pip install wandb")
-        if not self.lock.is_locked:
+        if not self.lock.is_locked:  # A new run takes its folder only now, with its flags and envs accepted.
             self.take_folder()
             require(self.config or not holds_run(self.folder), f"Another run has just been started in {self.folder}.")
         if self.first_step:
             require_same_spaces(self.folder, self.config.get("spaces"), self.envs)
             self.script.load_run(self.folder, self.config, **self.parts)
-        self.first_numbers = plain_numbers(agent)
+        self.first_numbers = plain_numbers(agent)  # To notice one that changes, and that `state` leaves out.
         self.enter_context(deferring_signals())
         device = str(getattr(self.agent, "device", None) or sys.modules["jax"].devices()[0])
-        print(f"Training on {device} from step {self.first_step}, in {self.folder}", file=sys.stderr)
+        tell_user(f"Training on {device} from step {self.first_step}, in {self.folder}")
         self.write_config(self.envs and describe_spaces(self.envs), device)
-        if self.result_step != self.first_step or not self.first_step:  # A result's evaluation stays on its curve.
+
+        # A finished run whose budget has grown keeps its curves whole. Any other loses what followed its checkpoint.
+        extends_finished_run = 0 < self.first_step == self.result_step
+        if not extends_finished_run:
             (self.folder / "result.json").unlink(missing_ok=True)
             cut_curves(self.folder, self.progress["event_sizes"])
         self.logger = Logger(self.args, self.folder, self.id, self.first_step, self.progress["returns"])
@@ -2569,12 +2614,12 @@ class ScriptRun(RunFolder):
         self.saved_step = self.first_step
         self.counted_step = self.first_step  # Where --checkpoint-frequency was last looked at.
         self.evaluated_step = self.first_step
-        self.save_time = time.monotonic() + CHECKPOINT_SECONDS
-        self.marked_events = -1
+        self.next_save_time = time.monotonic() + CHECKPOINT_SECONDS
+        self.marked_events: int | None = None
         self.mark(self.first_step)
         self.write_status("running")
         self.push(self.leave)
-        if (self.folder / "result.json").exists():  # The budget has grown.
+        if extends_finished_run:  # Its last evaluation followed its checkpoint. Saving again keeps that on the curve.
             self.save(self.first_step)
             (self.folder / "result.json").unlink()
         if self.progress.get("evaluation_due") and self.args.eval_frequency:  # It was stopped before that was done.
@@ -2586,12 +2631,12 @@ class ScriptRun(RunFolder):
         # This only informs, so a full disk, or a reader that blocks the rename, mustn't hide what matters.
         with contextlib.suppress(OSError):
             write_json_file(self.folder / "run-status.json", status, durable=False)
-        self.status_time = time.monotonic() + 1
+        self.next_status_time = time.monotonic() + 1
 
     def mark(self, global_step: int) -> None:
         """Note how far the logs have come, for a checkpoint of this step."""
         self.marked_step = global_step
-        if self.marked_events != self.logger.events:
+        if self.marked_events != self.logger.events:  # DQN comes here at each step, mostly with nothing new logged.
             self.marked_events = self.logger.events
             self.marked_size = self.logger.file.tell()
             self.marked_returns = list(self.logger.returns)
@@ -2599,22 +2644,22 @@ class ScriptRun(RunFolder):
     def safe_point(self, global_step: int) -> None:
         """Call between iterations, where the state is whole. Saves and evaluates when due, and stops when asked to."""
         self.has_safe_points = True
-        counted_out = times_due(self.args.checkpoint_frequency, self.counted_step, global_step)
+        checkpoint_due = times_due(self.args.checkpoint_frequency, self.counted_step, global_step)
         self.counted_step = global_step
-        self.pause(global_step, save=bool(counted_out))
+        self.save_or_stop_if_due(global_step, save=bool(checkpoint_due))
         if times_due(self.args.eval_frequency, self.evaluated_step, global_step):
             self.evaluate(global_step)
 
     def after_metrics(self, global_step: int) -> None:
         if not self.has_safe_points:
-            self.pause(global_step, save=False)
+            self.save_or_stop_if_due(global_step, save=False)
 
-    def pause(self, global_step: int, save: bool) -> None:
+    def save_or_stop_if_due(self, global_step: int, save: bool) -> None:
         self.mark(global_step)
         now = time.monotonic()
-        if save or STOP_REQUESTS or (self.args.checkpoint_frequency is None and now > self.save_time):
+        if save or STOP_REQUESTS or (self.args.checkpoint_frequency is None and now > self.next_save_time):
             self.save(global_step)
-        if now > self.status_time:
+        if now > self.next_status_time:
             self.write_status("running")
         raise_if_stopped()
 
@@ -2640,7 +2685,7 @@ class ScriptRun(RunFolder):
         save_checkpoint(self.folder, states | {"progress": progress})
         self.saved_step = self.marked_step
         ended = time.monotonic()
-        self.save_time = ended + max(CHECKPOINT_SECONDS, (ended - started) / CHECKPOINT_SHARE)
+        self.next_save_time = ended + max(CHECKPOINT_SECONDS, (ended - started) / CHECKPOINT_SHARE)
 
     def evaluate(self, global_step: int, last: bool = False) -> list[float]:
         if not self.args.eval_episodes or (global_step >= self.args.total_timesteps and not last):
@@ -2654,7 +2699,7 @@ class ScriptRun(RunFolder):
             returns = self.script.evaluate(self.args, self.agent, videos)
         except Exception as error:
             if not last:
-                error.add_note("--eval-frequency opens a second env. If only one may be open, resume with it at 0.")
+                error.add_note("This was in an evaluation. If your env can't be open twice, use --eval-frequency 0.")
             raise
         self.evaluating = False
         self.logger.log({"eval/episodic_return": fmean(returns)}, global_step)
@@ -2681,26 +2726,32 @@ class ScriptRun(RunFolder):
         return self.result()
 
     def leave(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        """After a fault in an env, the agent is still as it was at the last safe point. Any other may have hurt it."""
+        """Runs as the `with` block ends: saves if that is safe, records how the run ended, and says how to go on."""
         if error is None:
             self.write_status("finished")
             return
-        whole = self.evaluating or (self.has_safe_points and getattr(self.envs, "failed", False))
-        if whole and self.marked_step > self.saved_step and not isinstance(error, KeyboardInterrupt):
+        # After a fault in an env or an evaluation, the agent is still as it was at the last safe point.
+        # Any other fault may have come in the middle of an update.
+        agent_intact = self.evaluating or (self.has_safe_points and getattr(self.envs, "failed", False))
+        in_a_hurry = isinstance(error, KeyboardInterrupt)  # The second Ctrl-C.
+        if agent_intact and self.marked_step > self.saved_step and not in_a_hurry:
             try:
                 self.save_marked()
             except (RunError, OSError) as later:
                 notice(f"No new checkpoint could be saved: {later}")
-        stopped = bool(STOP_REQUESTS) and (whole or not isinstance(error, Exception))
-        stopped |= isinstance(error, KeyboardInterrupt)
+
+        # A signal to the whole group ends the env's own processes too. The env's error is then only the stop's echo.
+        echo_of_stop = bool(STOP_REQUESTS) and agent_intact and isinstance(error, Exception)
+        stopped = in_a_hurry or echo_of_stop or (bool(STOP_REQUESTS) and not isinstance(error, Exception))
         self.write_status("stopped" if stopped else "failed", None if stopped else f"{kind.__name__}: {error}")
         self.logger.bar.close()
         command = shlex.join([sys.executable, str(self.script.path), "--resume", str(self.folder)])
-        if self.saved_step and (stopped or not isinstance(error, RunError | OSError)):
-            print(f"Saved at step {self.saved_step}. To go on:\n{command}", file=sys.stderr)
+        has_own_advice = isinstance(error, RunError | OSError)  # Such as to lower the learning rate, or to make room.
+        if self.saved_step and (stopped or not has_own_advice):
+            tell_user(f"Saved at step {self.saved_step}. To go on:\n{command}")
         elif stopped:
-            print(f"Stopped with no checkpoint. To start again:\n{command}", file=sys.stderr)
-        if stopped and isinstance(error, Exception):  # The signal has ended the env's processes too.
+            tell_user(f"Stopped with no checkpoint. To start again:\n{command}")
+        if echo_of_stop:
             raise StopRequested
 
 

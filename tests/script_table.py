@@ -160,7 +160,7 @@ DDPG = Algorithm(
     replay=True,
     tags="qf1_values qf1_loss actor_loss",
     learning_flags=REPLAY_LEARNING | {"tau": 0.2, "learning_rate": 0.005, "exploration_noise": 0.3},
-    twin_cases=(CONTINUOUS_JUMBLE | {"tau": 0.1},),
+    twin_cases=(CONTINUOUS_JUMBLE | {"tau": 0.1, "saturation_coef": 0.5},),
     cleanrl_flags=f"{CLEANRL_ACTOR_CRITIC} --learning-rate 0.0003 --exploration-noise 0.2",
 )
 TD3 = Algorithm(
@@ -169,7 +169,7 @@ TD3 = Algorithm(
     replay=True,
     tags=f"{DDPG.tags} qf2_values qf2_loss qf_loss",
     learning_flags=DDPG.learning_flags | {"tau": 0.4},
-    twin_cases=({"tau": 0.1, "gradient_steps": 3, "policy_noise": 0.5}, CONTINUOUS_JUMBLE),
+    twin_cases=({"tau": 0.1, "gradient_steps": 3, "policy_noise": 0.5, "saturation_coef": 0.5}, CONTINUOUS_JUMBLE),
     cleanrl_flags=f"{DDPG.cleanrl_flags} --policy-noise 0.3 --noise-clip 0.4",
 )
 SAC = Algorithm(

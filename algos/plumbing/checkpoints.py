@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import hashlib
 import json
@@ -14,7 +15,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from .errors import all_finite, explaining, require
+from .errors import all_finite, refusal, require
 
 CHUNK_BYTES = 2**21
 
@@ -43,6 +44,9 @@ def sync_names(folder: Path) -> None:
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # Many network and FUSE mounts can't sync a folder.
+                raise
         finally:
             os.close(descriptor)
 
@@ -116,12 +120,25 @@ def read_chunks(folder: Path, node: dict[str, Any], dtype: np.dtype) -> np.ndarr
     return array
 
 
+@contextlib.contextmanager
+def explaining_checkpoint(path: Path) -> Iterator[None]:
+    """A user who is told of damage may delete the run, so faults of the machine get other words."""
+    try:
+        yield
+    except Exception as error:
+        fault = f"{path} is damaged or another script's. Restore a backup, or start afresh in a new --run-dir."
+        if isinstance(error, PermissionError):
+            fault = f"There is no permission to read all of {path.parent}."
+        elif isinstance(error, MemoryError) or "out of memory" in str(error).lower():  # So say torch and JAX of a GPU.
+            fault = f"There is too little free memory to load {path}."
+        raise refusal(f"{fault} ({type(error).__name__}: {error!s:.400})") from error
+
+
 def load_checkpoint(folder: Path, **parts: Any) -> dict[str, Any]:
     """Load each part's state into it, and return the run's progress."""
     path = folder / "checkpoint.npz"
     require(path.exists(), f"{folder} has no checkpoint. Train in a new --run-dir, with --save-model.")
-    fault = f"{path} is damaged or another script's. Restore a backup, or start afresh in a new --run-dir."
-    with explaining(fault, Exception), path.open("rb") as stream, np.load(stream) as file:
+    with explaining_checkpoint(path), path.open("rb") as stream, np.load(stream) as file:
         require(file["format"] in (1, 2), f"format {file['format']} needs a newer script")
 
         def restore(node: dict[str, Any]) -> Any:

@@ -25,8 +25,14 @@ class OtherRunError(RunError):
         self.flags = flags
 
 
+def tell_user(message: str) -> None:
+    """Ctrl-C also ends a `tee` that reads our output, and the run must still be saved."""
+    with contextlib.suppress(OSError):
+        print(message, file=sys.stderr)
+
+
 def notice(message: str) -> None:
-    print(f"note: {message}", file=sys.stderr)
+    tell_user(f"note: {message}")
 
 
 def refusal(message: str, *flags: str) -> RunError:

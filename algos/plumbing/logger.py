@@ -23,6 +23,18 @@ from .errors import require
 from .protocols import Args
 
 
+class ProgressBar(tqdm):
+    """A bar that can't be drawn, as when the pipe's reader has gone, doesn't end the run."""
+
+    def display(self, *arguments: Any, **options: Any) -> None:
+        with contextlib.suppress(OSError):
+            super().display(*arguments, **options)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):
+            super().close()
+
+
 class Logger(contextlib.ExitStack):
     """TensorBoard, W&B and the progress bar."""
 
@@ -49,7 +61,9 @@ class Logger(contextlib.ExitStack):
         flags = json.dumps(vars(args), indent=4, default=os.fspath).strip("{}")
         self.write(step=first_step, summary=text_pb("hyperparameters", flags))
         interval = 0.2 if sys.stderr.isatty() else 30  # A log file keeps every redrawing.
-        self.bar = tqdm(total=args.total_timesteps, initial=first_step, unit="step", mininterval=interval, miniters=0)
+        self.bar = ProgressBar(
+            total=args.total_timesteps, initial=first_step, unit="step", mininterval=interval, miniters=0
+        )
         self.callback(self.bar.close)
 
     def write(self, **fields: Any) -> None:

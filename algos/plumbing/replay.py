@@ -13,6 +13,18 @@ from .spaces import Spaces, Transitions
 from .streams import derive_seeds
 
 
+def move_rows(source: Any, target: np.ndarray) -> None:
+    """Copy, and free a large source on the way: a replay that fits in memory once must be able to resume."""
+    piece_bytes = 2**24
+    if not isinstance(source, np.ndarray) or not source.flags.owndata or source.nbytes <= piece_bytes:
+        target[:] = source
+        return
+    rows = max(1, piece_bytes // source[0].nbytes)
+    for start in reversed(range(0, len(source), rows)):
+        target[start : start + rows] = source[start:]
+        source.resize((start, *source.shape[1:]), refcheck=False)
+
+
 class ReplayBuffer:
     """The latest --buffer-size transitions, in a ring that is allocated once."""
 
@@ -56,7 +68,7 @@ class ReplayBuffer:
         self.added = state["added"]
         self.generator.bit_generator.state = state["generator"]
         for field, filled in zip(self.fields, state["fields"]):
-            field[: self.added] = filled
+            move_rows(filled, field[: self.added])
 
 
 def sample_in_groups(replay: Any, batch_count: int) -> Iterator[Any]:

@@ -16,7 +16,7 @@ STOP_REQUESTS: list[tuple[int, float]] = []
 
 
 class StopRequested(BaseException):
-    """Leaves the training loop. The run saves on the way out."""
+    """Leaves the training loop once the run is saved. No `except Exception` in an env or a script can hold it up."""
 
 
 def raise_if_stopped() -> None:

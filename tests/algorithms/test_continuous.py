@@ -1,11 +1,12 @@
 """DDPG, TD3 and SAC: known answers, and the faults of continuous control."""
 
+import dataclasses
 import decimal
 import math
 
 import numpy as np
 import pytest
-from harness import Script, curves, defining, for_scripts, heights, spy, to_numpy
+from harness import Script, curves, defining, for_scripts, heights, named, spy, to_numpy
 from numpy.testing import assert_allclose
 from scipy import stats
 
@@ -112,6 +113,17 @@ def test_the_losses_use_the_right_networks(script, monkeypatch):
     assert loss("actor", arrays.observations, *draws[: script.algorithm == "sac"]) == pytest.approx(
         -gains.mean(), rel=1e-4
     )
+
+
+@named("ddpg", "td3")
+def test_the_saturation_penalty_is_the_mean_square_of_the_outputs_before_tanh(script):
+    agent = script.trained(learning_rate=0.002)
+    observations = np.random.default_rng(0).normal(size=(32, agent.spaces.observation_size)).astype(np.float32)
+    outputs = np.arctanh(to_numpy(agent.actor(script.array(observations))))
+    plain = to_numpy(agent.actor_loss(script.array(observations)))
+    agent.args = dataclasses.replace(agent.args, saturation_coef=30.0)
+    penalty = to_numpy(agent.actor_loss(script.array(observations))) - plain
+    assert penalty == pytest.approx(30 * (outputs**2).mean(), rel=1e-3)
 
 
 @for_scripts(lambda script: script.continuous and not script.jax)

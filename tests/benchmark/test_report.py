@@ -133,6 +133,12 @@ def test_published_scores_need_the_same_algorithm_env_and_metric():
     assert "docs/rl-algorithms/dqn.md:212" in found[0][-1]
 
 
+def test_ppo_with_rpo_alpha_is_set_beside_the_published_rpo():
+    write_run("rpo", 1, -400, -450, config=copy_of("ppo"), env="Pendulum-v1", rpo_alpha=0.5)
+    (row,) = rows(tables.published_table)
+    assert row[5] == "-151.1 ± 3.7" and "rpo.md" in row[-1]
+
+
 def test_a_curve_is_the_finished_seeds_mean_with_its_standard_error():
     write_run("ppo", 1, 10)
     write_events(write_run("ppo", 2, 30) / "events.out.tfevents.1", 100, [(0, 101, 0), (1000, 104, 30)])  # Faster.

@@ -1,6 +1,7 @@
 """The replay buffer, and the schedule of updates that draws from it."""
 
 import collections
+import copy
 from pathlib import Path
 
 import numpy as np
@@ -86,3 +87,19 @@ def test_each_gradient_step_has_a_batch_of_its_own(script, monkeypatch):
         stepwise.update(type(batches)(*(field[index : index + 1] for field in batches)), *rate)
     for one, other in zip(*(tree.leaves(side.state()["learner"]) for side in (together, stepwise))):
         np.testing.assert_allclose(one, other, atol=2e-5, rtol=1e-3)
+
+
+def test_a_large_replay_is_loaded_whole_while_the_loaded_copy_is_freed():
+    script = Script("dqn")
+    spaces = script.Spaces(1024, 2, "discrete")
+    replay = script.ReplayBuffer(script.Args(buffer_size=10_000), spaces)
+    observations = np.arange(9000 * 1024, dtype=np.float32).reshape(9000, 1024)  # 37 MB: three pieces.
+    flags = np.zeros(9000, bool)
+    replay.add(script.Transitions(observations, np.zeros(9000), np.zeros(9000), -observations, flags, flags))
+    state = copy.deepcopy(replay.state())
+
+    restored = script.ReplayBuffer(script.Args(buffer_size=10_000), spaces)
+    restored.load(state)
+    found = restored.gather(np.arange(9000))
+    assert np.array_equal(found.observations, observations) and np.array_equal(found.next_observations, -observations)
+    assert sum(field.nbytes for field in state["fields"]) < 2**20

@@ -1,10 +1,14 @@
 """A run that is stopped, by a signal or by a fault, keeps its work."""
 
 import concurrent.futures
+import errno
+import io
 import json
 import multiprocessing
+import os
 import shlex
 import signal
+import stat
 import subprocess
 import sys
 import tarfile
@@ -13,6 +17,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from harness import PPO, ROOT, Script, curves, named, repeatable_curves, spy
 from stopping_envs import EVENTFUL, env_bug, plan, saved_step, sending
 
@@ -60,7 +65,55 @@ def test_a_signal_saves_and_the_printed_command_goes_on_as_if_unbroken(name, sig
     assert repeatable_curves("my run") == repeatable_curves(script.run(**EVENTFUL)["run_dir"])
 
 
-@named("sarsa", "c51", "ddpg", "td3", "sac")
+def test_a_ctrl_c_that_also_ends_the_reader_of_the_output_saves(monkeypatch):
+    reading, writing = os.pipe()  # As in `python ppo.py 2>&1 | tee log`.
+
+    def interrupt():
+        os.close(reading)
+        time.sleep(0.25)
+        signal.raise_signal(signal.SIGINT)
+
+    with io.TextIOWrapper(io.FileIO(writing, "w"), write_through=True) as pipe, monkeypatch.context() as patch:
+        pipe.isatty = lambda: True  # So that the bar is redrawn within this short run.
+        patch.setattr(sys, "stderr", pipe)
+        plan({46: interrupt})
+        assert exit_status(PPO) == 130
+    assert (saved_step(), status()["state"]) == (64, "stopped")
+
+
+def test_a_file_system_that_cannot_sync_a_folder_still_gets_checkpoints(monkeypatch):
+    sync = os.fsync
+
+    def sync_files_only(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, "Invalid argument")
+        sync(descriptor)
+
+    monkeypatch.setattr(os, "fsync", sync_files_only)
+    PPO.main(PPO.command(**EVENTFUL))
+    assert saved_step() == 128
+
+
+@pytest.mark.parametrize(
+    ("error", "said"),
+    [
+        (MemoryError(), "too little free memory"),
+        (torch.OutOfMemoryError("CUDA out of memory."), "too little free memory"),
+        (PermissionError(), "no permission"),
+    ],
+)
+def test_a_fault_of_the_machine_is_not_called_damage(error, said):
+    class Failing:
+        def load(self, state):
+            raise error
+
+    PPO.main(PPO.command(**EVENTFUL))
+    with pytest.raises(PPO.RunError, match=said) as stop:
+        PPO.load_checkpoint(Path("run"), agent=Failing())
+    assert "damaged" not in str(stop.value)
+
+
+@named("sarsa", "c51", "ddpg", "td3", "sac", "pqn", "ppo_lstm", "ppo_rnd", "ppg", "rainbow")
 def test_each_loop_has_its_safe_point(script):
     plan({46: sending("SIGTERM")})
     assert exit_status(script, env_kwargs={"continuous": script.continuous}) == 143
@@ -209,7 +262,7 @@ def test_a_simulator_that_allows_one_instance_is_evaluated_last_and_saved_when_a
     words = PPO.command(env_id="stopping_envs:Stopping/Licensed-v0", num_envs=1, eval_episodes=1, run_dir="run")
     with pytest.raises(RuntimeError, match="the licence is in use") as stop:
         PPO.main([*words, "--eval-frequency", "64"])
-    assert "--eval-frequency opens a second env" in stop.value.__notes__[0]
+    assert "can't be open twice, use --eval-frequency 0" in stop.value.__notes__[0]
     assert saved_step() == 64
     PPO.main(["--resume", "run", "--eval-frequency", "0"])
     assert [step for step, _ in curves("run")["eval/episodic_return"]] == [128]
