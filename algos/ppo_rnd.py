@@ -51,9 +51,7 @@ class Args:
     target_kl: float | None = None  # End an update after an epoch whose mean KL is above this
     norm_adv: bool = True  # Standardise the advantages of each minibatch
     norm_obs: bool = True  # Standardise the agent's observations by their running mean and deviation, and clip at 10
-    norm_reward: bool = (
-        True  # Divide the env's rewards by the running deviation of the discounted return, and clip at 10
-    )
+    norm_reward: bool = True  # Divide the env's rewards by the discounted return's running deviation, and clip at 10
     hidden_sizes: Positive[tuple[int, ...]] = (64, 64)  # Layer widths of the actor and of the critic
 
     int_gamma: ZeroToOne = 0.99  # Discount factor of the bonuses

@@ -1,9 +1,14 @@
 """A command line written for CleanRL runs here, and each of its values arrives."""
 
 import json
+import re
+import shlex
 from pathlib import Path
 
-from harness import for_scripts
+import pytest
+from harness import ROOT, Script, for_scripts, need_libraries
+
+from plainrl.benchmark.flags import command_line
 
 SHARED = (
     "--exp-name old --seed 3 --total-timesteps 32 --no-track --wandb-project-name cleanRL --wandb-entity team"
@@ -25,3 +30,20 @@ def test_every_flag_of_cleanrl(script):
     for flag, *value in map(str.split, line.replace("--", "\n").strip().splitlines()):
         expected = value[0] if value else str(not flag.startswith("no-"))
         assert str(args[flag.removeprefix("no-").replace("-", "_")]) == expected, flag
+
+
+def documented_commands():
+    page = (ROOT / "docs/cleanrl.md").read_text("utf-8").replace("\\\n", "")
+    return re.findall(r"^# (\w+)\.py\nplainrl (.*)$", page, re.MULTILINE)
+
+
+@pytest.mark.parametrize("command", [pytest.param(command, id=name) for name, command in documented_commands()])
+def test_each_command_of_the_page_trains(command):
+    need_libraries("EGL", "OpenGL", "Qt5Gui")
+    name, *words = shlex.split(command)
+    script = Script(name)
+    sizes = {"total_timesteps": 16, "num_envs": 2, "num_steps": 4, "num_minibatches": 2, "update_epochs": 1}
+    sizes |= {"buffer_size": 100, "learning_starts": 8, "batch_size": 4, "num_iterations_obs_norm_init": 1}
+    sizes |= {"eval_episodes": 0, "save_model": False, "run_dir": "run"}
+    script.main([*words, *command_line(script.known(sizes))])
+    assert json.loads(Path("run/result.json").read_text())["updates"] > 0
