@@ -50,7 +50,7 @@ class Args:
     log_frequency: Positive[int] = 100  # Transitions between logged losses
 
     # ---- Run flags: the plumbing reads these ----
-    checkpoint_frequency: int | None = None  # Transitions between saves (default: by the clock); 0 saves at the end
+    checkpoint_frequency: int | None = None  # Transitions between saves (default: by the clock); 0 for none midway
     seed: int = 1  # Every random stream derives from this
     env_backend: Literal["gymnasium", "gymnasium-async", "envpool"] = "gymnasium"  # What steps the envs
     env_kwargs: str = "{}"  # JSON passed to the env, such as '{"max_episode_steps": 200}'
@@ -140,7 +140,7 @@ class Critic(nn.Module):
 
 
 class Agent:
-    # What `export_learner` must put in a checkpoint. It adds any other weights that it finds on the agent.
+    # What `export_learner` must put in a checkpoint. It finds other modules itself, but not a bare tensor.
     LEARNER = ("actor", "critic", "target_actor", "target_critic", "actor_optimizer", "critic_optimizer")
 
     def __init__(self, args: Args, spaces: Spaces) -> None:
@@ -242,11 +242,11 @@ def train(args: Args) -> dict[str, Any]:
             replay.add(transitions)
             previous_step = global_step
             global_step += args.num_envs
-            for env_index, episode in episodes.items():  # Each env has a step of its own, so no two share one.
+            for env_index, episode in episodes.items():  # The index gives each episode a step of its own.
                 logger.log_episode(episode, global_step - args.num_envs + env_index)
 
             rounds = times_due(args.train_frequency, max(previous_step, args.learning_starts), global_step)
-            for batches in sample_in_groups(replay, rounds * args.gradient_steps):
+            for batches in sample_in_groups(replay, rounds * args.gradient_steps):  # A few at a time, to bound memory.
                 metrics |= agent.update(batches)
 
             if times_due(args.log_frequency, previous_step, global_step) or global_step >= args.total_timesteps:
@@ -256,7 +256,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for torch: written by plainrl 0.2.0, checksum 8962c98d22 ----
+# ---- Plumbing for torch: written by plainrl 0.2.0, checksum b133a486db ----
 
 import collections
 import contextlib
@@ -2455,7 +2455,7 @@ class ScriptRun(RunFolder):
         self.evaluating = False
 
     def enter_context(self, context: Any) -> Any:
-        if isinstance(context, self.script.envs_class):
+        if isinstance(context, self.script.envs_class):  # The first that a loop enters are those that it trains on.
             self.envs = self.envs or context
         return super().enter_context(context)
 
@@ -2472,7 +2472,10 @@ class ScriptRun(RunFolder):
             self.script.load_run(self.folder, self.config, **self.parts)
         self.first_numbers = plain_numbers(agent)  # To notice one that changes, and that `state` leaves out.
         self.enter_context(deferring_signals())
-        device = str(getattr(self.agent, "device", None) or sys.modules["jax"].devices()[0])
+        default_device = (
+            sys.modules["jax"].devices()[0] if hasattr(agent, "learner") and "jax" in sys.modules else "cpu"
+        )
+        device = str(getattr(agent, "device", default_device))
         tell_user(f"Training on {device} from step {self.first_step}, in {self.folder}")
         self.write_config(self.envs and describe_spaces(self.envs), device)
 
@@ -2525,6 +2528,7 @@ class ScriptRun(RunFolder):
             self.evaluate(global_step)
 
     def after_metrics(self, global_step: int) -> None:
+        """A loop with no `safe_point` saves and stops here, after it logs its metrics."""
         if not self.has_safe_points:
             self.save_or_stop_if_due(global_step, save=False)
 
@@ -2562,7 +2566,8 @@ class ScriptRun(RunFolder):
         self.next_save_time = ended + max(CHECKPOINT_SECONDS, (ended - started) / CHECKPOINT_SHARE)
 
     def evaluate(self, global_step: int, last: bool = False) -> list[float]:
-        if not self.args.eval_episodes or (global_step >= self.args.total_timesteps and not last):
+        left_to_finish = global_step >= self.args.total_timesteps and not last
+        if left_to_finish or not self.args.eval_episodes:
             self.evaluated_step = global_step
             return []
         started = time.perf_counter()
@@ -2585,6 +2590,8 @@ class ScriptRun(RunFolder):
     def finish(self, global_step: int) -> dict[str, Any]:
         self.evaluated_step = global_step  # The last evaluation stands for any other that is due.
         self.save(global_step)
+        if not self.agent.updates:
+            notice("The budget ended before the first update, so nothing was learned. Raise --total-timesteps.")
         if self.envs:  # Some simulators allow only one instance.
             self.envs.close()
         eval_returns = self.evaluate(global_step, last=True)
@@ -2604,7 +2611,7 @@ class ScriptRun(RunFolder):
         if error is None:
             self.write_status("finished")
             return
-        # After a fault in an env or an evaluation, the agent is still as it was at the last safe point.
+        # After a fault in an env or an evaluation, the weights are still those of the last safe point.
         # Any other fault may have come in the middle of an update.
         agent_intact = self.evaluating or (self.has_safe_points and getattr(self.envs, "failed", False))
         in_a_hurry = isinstance(error, KeyboardInterrupt)  # The second Ctrl-C.
@@ -2616,11 +2623,13 @@ class ScriptRun(RunFolder):
 
         # A signal to the whole group ends the env's own processes too. The env's error is then only the stop's echo.
         echo_of_stop = bool(STOP_REQUESTS) and agent_intact and isinstance(error, Exception)
-        stopped = in_a_hurry or echo_of_stop or (bool(STOP_REQUESTS) and not isinstance(error, Exception))
+        requested = bool(STOP_REQUESTS) and not isinstance(error, Exception)  # `StopRequested` is no `Exception`.
+        stopped = requested or in_a_hurry or echo_of_stop
         self.write_status("stopped" if stopped else "failed", None if stopped else f"{kind.__name__}: {error}")
         self.logger.bar.close()
         command = shlex.join([sys.executable, str(self.script.path), "--resume", str(self.folder)])
-        has_own_advice = isinstance(error, RunError | OSError)  # Such as to lower the learning rate, or to make room.
+        # Our own faults say what must come first, such as to lower the learning rate or to make room.
+        has_own_advice = isinstance(error, RunError | OSError) and not agent_intact
         if self.saved_step and (stopped or not has_own_advice):
             tell_user(f"Saved at step {self.saved_step}. To go on:\n{command}")
         elif stopped:

@@ -52,7 +52,7 @@ class Args:
     hidden_sizes: Positive[tuple[int, ...]] = (512,)  # Widths of the layers after the convolutions
 
     # ---- Run flags: the plumbing reads these ----
-    checkpoint_frequency: int | None = None  # Transitions between saves (default: by the clock); 0 saves at the end
+    checkpoint_frequency: int | None = None  # Transitions between saves (default: by the clock); 0 for none midway
     seed: int = 1  # Every random stream derives from this
     env_backend: Literal["envpool"] = "envpool"  # The only back end of this script
     env_kwargs: str = "{}"  # JSON passed to the env, such as '{"max_episode_steps": 200}'
@@ -205,7 +205,7 @@ class ActorCritic(nn.Module):
 
 
 class Agent:
-    # What `export_learner` must put in a checkpoint. It adds any other weights that it finds on the agent.
+    # What `export_learner` must put in a checkpoint. It finds other modules itself, but not a bare tensor.
     LEARNER = ("network", "optimizer")
 
     def __init__(self, args: Args, spaces: Spaces) -> None:
@@ -338,7 +338,7 @@ def train(args: Args) -> dict[str, Any]:
                 )
                 logits, values = upcoming
                 global_step += args.num_envs
-                for env_index, episode in episodes.items():  # Each env has a step of its own, so no two share one.
+                for env_index, episode in episodes.items():  # The index gives each episode a step of its own.
                     logger.log_episode(episode, global_step - args.num_envs + env_index)
 
             remaining = 1 - previous_step / args.total_timesteps
@@ -350,7 +350,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for atari, torch: written by plainrl 0.2.0, checksum 218705f798 ----
+# ---- Plumbing for atari, torch: written by plainrl 0.2.0, checksum b646416e5b ----
 
 import collections
 import contextlib
@@ -1460,7 +1460,7 @@ class ScriptRun(RunFolder):
         self.evaluating = False
 
     def enter_context(self, context: Any) -> Any:
-        if isinstance(context, self.script.envs_class):
+        if isinstance(context, self.script.envs_class):  # The first that a loop enters are those that it trains on.
             self.envs = self.envs or context
         return super().enter_context(context)
 
@@ -1477,7 +1477,10 @@ class ScriptRun(RunFolder):
             self.script.load_run(self.folder, self.config, **self.parts)
         self.first_numbers = plain_numbers(agent)  # To notice one that changes, and that `state` leaves out.
         self.enter_context(deferring_signals())
-        device = str(getattr(self.agent, "device", None) or sys.modules["jax"].devices()[0])
+        default_device = (
+            sys.modules["jax"].devices()[0] if hasattr(agent, "learner") and "jax" in sys.modules else "cpu"
+        )
+        device = str(getattr(agent, "device", default_device))
         tell_user(f"Training on {device} from step {self.first_step}, in {self.folder}")
         self.write_config(self.envs and describe_spaces(self.envs), device)
 
@@ -1530,6 +1533,7 @@ class ScriptRun(RunFolder):
             self.evaluate(global_step)
 
     def after_metrics(self, global_step: int) -> None:
+        """A loop with no `safe_point` saves and stops here, after it logs its metrics."""
         if not self.has_safe_points:
             self.save_or_stop_if_due(global_step, save=False)
 
@@ -1567,7 +1571,8 @@ class ScriptRun(RunFolder):
         self.next_save_time = ended + max(CHECKPOINT_SECONDS, (ended - started) / CHECKPOINT_SHARE)
 
     def evaluate(self, global_step: int, last: bool = False) -> list[float]:
-        if not self.args.eval_episodes or (global_step >= self.args.total_timesteps and not last):
+        left_to_finish = global_step >= self.args.total_timesteps and not last
+        if left_to_finish or not self.args.eval_episodes:
             self.evaluated_step = global_step
             return []
         started = time.perf_counter()
@@ -1590,6 +1595,8 @@ class ScriptRun(RunFolder):
     def finish(self, global_step: int) -> dict[str, Any]:
         self.evaluated_step = global_step  # The last evaluation stands for any other that is due.
         self.save(global_step)
+        if not self.agent.updates:
+            notice("The budget ended before the first update, so nothing was learned. Raise --total-timesteps.")
         if self.envs:  # Some simulators allow only one instance.
             self.envs.close()
         eval_returns = self.evaluate(global_step, last=True)
@@ -1609,7 +1616,7 @@ class ScriptRun(RunFolder):
         if error is None:
             self.write_status("finished")
             return
-        # After a fault in an env or an evaluation, the agent is still as it was at the last safe point.
+        # After a fault in an env or an evaluation, the weights are still those of the last safe point.
         # Any other fault may have come in the middle of an update.
         agent_intact = self.evaluating or (self.has_safe_points and getattr(self.envs, "failed", False))
         in_a_hurry = isinstance(error, KeyboardInterrupt)  # The second Ctrl-C.
@@ -1621,11 +1628,13 @@ class ScriptRun(RunFolder):
 
         # A signal to the whole group ends the env's own processes too. The env's error is then only the stop's echo.
         echo_of_stop = bool(STOP_REQUESTS) and agent_intact and isinstance(error, Exception)
-        stopped = in_a_hurry or echo_of_stop or (bool(STOP_REQUESTS) and not isinstance(error, Exception))
+        requested = bool(STOP_REQUESTS) and not isinstance(error, Exception)  # `StopRequested` is no `Exception`.
+        stopped = requested or in_a_hurry or echo_of_stop
         self.write_status("stopped" if stopped else "failed", None if stopped else f"{kind.__name__}: {error}")
         self.logger.bar.close()
         command = shlex.join([sys.executable, str(self.script.path), "--resume", str(self.folder)])
-        has_own_advice = isinstance(error, RunError | OSError)  # Such as to lower the learning rate, or to make room.
+        # Our own faults say what must come first, such as to lower the learning rate or to make room.
+        has_own_advice = isinstance(error, RunError | OSError) and not agent_intact
         if self.saved_step and (stopped or not has_own_advice):
             tell_user(f"Saved at step {self.saved_step}. To go on:\n{command}")
         elif stopped:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.metadata
 import importlib.util
 import os
 import shlex
@@ -43,7 +42,7 @@ class ScriptRun(RunFolder):
         self.evaluating = False
 
     def enter_context(self, context: Any) -> Any:
-        if isinstance(context, self.script.envs_class):
+        if isinstance(context, self.script.envs_class):  # The first that a loop enters are those that it trains on.
             self.envs = self.envs or context
         return super().enter_context(context)
 
@@ -60,7 +59,10 @@ class ScriptRun(RunFolder):
             self.script.load_run(self.folder, self.config, **self.parts)
         self.first_numbers = plain_numbers(agent)  # To notice one that changes, and that `state` leaves out.
         self.enter_context(deferring_signals())
-        device = str(getattr(self.agent, "device", None) or sys.modules["jax"].devices()[0])
+        default_device = (
+            sys.modules["jax"].devices()[0] if hasattr(agent, "learner") and "jax" in sys.modules else "cpu"
+        )
+        device = str(getattr(agent, "device", default_device))
         tell_user(f"Training on {device} from step {self.first_step}, in {self.folder}")
         self.write_config(self.envs and describe_spaces(self.envs), device)
 
@@ -113,6 +115,7 @@ class ScriptRun(RunFolder):
             self.evaluate(global_step)
 
     def after_metrics(self, global_step: int) -> None:
+        """A loop with no `safe_point` saves and stops here, after it logs its metrics."""
         if not self.has_safe_points:
             self.save_or_stop_if_due(global_step, save=False)
 
@@ -150,7 +153,8 @@ class ScriptRun(RunFolder):
         self.next_save_time = ended + max(CHECKPOINT_SECONDS, (ended - started) / CHECKPOINT_SHARE)
 
     def evaluate(self, global_step: int, last: bool = False) -> list[float]:
-        if not self.args.eval_episodes or (global_step >= self.args.total_timesteps and not last):
+        left_to_finish = global_step >= self.args.total_timesteps and not last
+        if left_to_finish or not self.args.eval_episodes:
             self.evaluated_step = global_step
             return []
         started = time.perf_counter()
@@ -173,6 +177,8 @@ class ScriptRun(RunFolder):
     def finish(self, global_step: int) -> dict[str, Any]:
         self.evaluated_step = global_step  # The last evaluation stands for any other that is due.
         self.save(global_step)
+        if not self.agent.updates:
+            notice("The budget ended before the first update, so nothing was learned. Raise --total-timesteps.")
         if self.envs:  # Some simulators allow only one instance.
             self.envs.close()
         eval_returns = self.evaluate(global_step, last=True)
@@ -192,7 +198,7 @@ class ScriptRun(RunFolder):
         if error is None:
             self.write_status("finished")
             return
-        # After a fault in an env or an evaluation, the agent is still as it was at the last safe point.
+        # After a fault in an env or an evaluation, the weights are still those of the last safe point.
         # Any other fault may have come in the middle of an update.
         agent_intact = self.evaluating or (self.has_safe_points and getattr(self.envs, "failed", False))
         in_a_hurry = isinstance(error, KeyboardInterrupt)  # The second Ctrl-C.
@@ -204,11 +210,13 @@ class ScriptRun(RunFolder):
 
         # A signal to the whole group ends the env's own processes too. The env's error is then only the stop's echo.
         echo_of_stop = bool(STOP_REQUESTS) and agent_intact and isinstance(error, Exception)
-        stopped = in_a_hurry or echo_of_stop or (bool(STOP_REQUESTS) and not isinstance(error, Exception))
+        requested = bool(STOP_REQUESTS) and not isinstance(error, Exception)  # `StopRequested` is no `Exception`.
+        stopped = requested or in_a_hurry or echo_of_stop
         self.write_status("stopped" if stopped else "failed", None if stopped else f"{kind.__name__}: {error}")
         self.logger.bar.close()
         command = shlex.join([sys.executable, str(self.script.path), "--resume", str(self.folder)])
-        has_own_advice = isinstance(error, RunError | OSError)  # Such as to lower the learning rate, or to make room.
+        # Our own faults say what must come first, such as to lower the learning rate or to make room.
+        has_own_advice = isinstance(error, RunError | OSError) and not agent_intact
         if self.saved_step and (stopped or not has_own_advice):
             tell_user(f"Saved at step {self.saved_step}. To go on:\n{command}")
         elif stopped:

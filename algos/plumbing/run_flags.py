@@ -11,7 +11,7 @@ from .flags import Positive
 
 
 class RunFlags:
-    checkpoint_frequency: int | None = None  # Transitions between saves (default: by the clock); 0 saves at the end
+    checkpoint_frequency: int | None = None  # Transitions between saves (default: by the clock); 0 for none midway
     seed: int = 1  # Every random stream derives from this
     env_backend: Literal["gymnasium", "gymnasium-async", "envpool"] = "gymnasium"  # What steps the envs
     env_kwargs: str = "{}"  # JSON passed to the env, such as '{"max_episode_steps": 200}'

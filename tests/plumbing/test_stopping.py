@@ -81,6 +81,16 @@ def test_a_ctrl_c_that_also_ends_the_reader_of_the_output_saves(monkeypatch):
     assert (saved_step(), status()["state"]) == (64, "stopped")
 
 
+def test_a_lost_simulator_gets_the_command_that_goes_on(capsys):
+    def hang_up():
+        raise ConnectionResetError
+
+    plan({70: hang_up})
+    with pytest.raises(ConnectionResetError):
+        PPO.run(**EVENTFUL)
+    assert "Saved at step 64. To go on:" in capsys.readouterr().err
+
+
 def test_a_file_system_that_cannot_sync_a_folder_still_gets_checkpoints(monkeypatch):
     sync = os.fsync
 
