@@ -283,7 +283,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for atari, torch: written by plainrl 0.2.0, checksum b1098b7db2 ----
+# ---- Plumbing for atari, torch: written by plainrl 0.2.0, checksum 86f388d54e ----
 
 import collections
 import contextlib
@@ -1295,8 +1295,9 @@ def deferring_signals() -> Iterator[None]:
         sys.exit(128 + caught)
 
 
-def clear_memory(player: Agent) -> None:
-    if hasattr(player, "start_episodes"):
+def clear_memory(player: Agent, step: Any = None) -> None:
+    """A recurrent agent forgets at the start, and after a step that ends an episode or a life, as in training."""
+    if hasattr(player, "start_episodes") and (step is None or step.terminated[0] or step.truncated[0]):
         player.start_episodes()
 
 
@@ -1313,8 +1314,7 @@ def play_episode(envs: Any, player: Agent, videos: Path | None) -> float:
             if videos:
                 video.append_data(envs.vector.render()[0])
             transitions, episodes = envs.step(player.act(envs.observations))
-            if transitions.terminated[0] or transitions.truncated[0]:  # At a lost life too, as in training.
-                clear_memory(player)
+            clear_memory(player, transitions)
             if episodes:
                 return episodes[0]["charts/episodic_return"]
 

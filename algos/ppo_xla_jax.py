@@ -446,7 +446,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for jax, xla: written by plainrl 0.2.0, checksum 345c44679d ----
+# ---- Plumbing for jax, xla: written by plainrl 0.2.0, checksum 983af15d7c ----
 
 import collections
 import contextlib
@@ -705,6 +705,16 @@ class Spaces(SpaceSizes):
     @property
     def details(self) -> tuple[Any, ...]:
         return self.choices, self.masked, self.images, self.encoder
+
+    def with_details(
+        self, choices: tuple[int, ...], masked: bool, images: tuple[ImagePart, ...], encoder: str
+    ) -> Spaces:
+        """They go in a class of their own, since flax rebuilds a tuple from its class and its fields alone."""
+        details = {"choices": choices, "masked": masked, "images": images, "encoder": encoder}
+        return type("Spaces", (Spaces,), details)(*self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (Spaces.with_details, (tuple(self), *self.details))
 
     def __eq__(self, other: object) -> bool:
         return super().__eq__(other) is True and getattr(other, "details", self.details) == self.details
@@ -1452,8 +1462,9 @@ def deferring_signals() -> Iterator[None]:
         sys.exit(128 + caught)
 
 
-def clear_memory(player: Agent) -> None:
-    if hasattr(player, "start_episodes"):
+def clear_memory(player: Agent, step: Any = None) -> None:
+    """A recurrent agent forgets at the start, and after a step that ends an episode or a life, as in training."""
+    if hasattr(player, "start_episodes") and (step is None or step.terminated[0] or step.truncated[0]):
         player.start_episodes()
 
 
@@ -1470,8 +1481,7 @@ def play_episode(envs: Any, player: Agent, videos: Path | None) -> float:
             if videos:
                 video.append_data(envs.vector.render()[0])
             transitions, episodes = envs.step(player.act(envs.observations))
-            if transitions.terminated[0] or transitions.truncated[0]:  # At a lost life too, as in training.
-                clear_memory(player)
+            clear_memory(player, transitions)
             if episodes:
                 return episodes[0]["charts/episodic_return"]
 

@@ -37,7 +37,7 @@ ACTION_KINDS = ("discrete",)  # The action spaces that it takes
 class Args:
     env_id: str = "CartPole-v1"  # A registered id, or module:Id-v0 for an env of your own
     total_timesteps: Positive[int] = 500_000  # Transitions over all envs
-    num_envs: Positive[int] = 32  # Envs stepped side by side
+    num_envs: Positive[int] = 16  # Envs stepped side by side
     num_steps: Positive[int] = 32  # Steps of each env in a rollout
     update_epochs: Positive[int] = 4  # Passes over each rollout
     num_minibatches: Positive[int] = 4  # Optimiser steps in each pass
@@ -48,7 +48,7 @@ class Args:
     q_lambda: ZeroToOne = 0.65  # 0 gives one-step Q-learning, 1 Monte Carlo returns to the rollout's end
     start_e: ZeroToOne = 1.0  # Epsilon, the chance of a random action, at the start
     end_e: ZeroToOne = 0.05  # Epsilon's floor
-    exploration_fraction: ZeroToOne = 0.5  # The share of the budget over which epsilon falls
+    exploration_fraction: ZeroToOne = 0.2  # The share of the budget over which epsilon falls
     hidden_sizes: Positive[tuple[int, ...]] = (64, 64)  # Layer widths
 
     # ---- Run flags: the plumbing reads these ----
@@ -290,7 +290,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for jax: written by plainrl 0.2.0, checksum 6d984d1c1f ----
+# ---- Plumbing for jax: written by plainrl 0.2.0, checksum 9492a04e7d ----
 
 import collections
 import contextlib
@@ -583,6 +583,16 @@ class Spaces(SpaceSizes):
     @property
     def details(self) -> tuple[Any, ...]:
         return self.choices, self.masked, self.images, self.encoder
+
+    def with_details(
+        self, choices: tuple[int, ...], masked: bool, images: tuple[ImagePart, ...], encoder: str
+    ) -> Spaces:
+        """They go in a class of their own, since flax rebuilds a tuple from its class and its fields alone."""
+        details = {"choices": choices, "masked": masked, "images": images, "encoder": encoder}
+        return type("Spaces", (Spaces,), details)(*self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (Spaces.with_details, (tuple(self), *self.details))
 
     def __eq__(self, other: object) -> bool:
         return super().__eq__(other) is True and getattr(other, "details", self.details) == self.details
@@ -920,11 +930,7 @@ class Flattener:
         size = sum(gym.spaces.flatdim(part.space) for part in self.vectors) + masked * actions.size
         if images:
             size = 4 * (size + math.ceil(sum(math.prod(image.shape) for image in images) / 4))
-        self.spaces = Spaces(size, actions.size, actions.kind)
-        self.spaces.choices = actions.choices
-        self.spaces.masked = masked
-        self.spaces.images = images
-        self.spaces.encoder = encoder
+        self.spaces = Spaces(size, actions.size, actions.kind).with_details(actions.choices, masked, images, encoder)
 
     def check_mask_size(self, actions: ActionMap) -> None:
         require("discrete" in actions.kind, "--action-mask needs discrete actions.", "action_mask")
@@ -2026,8 +2032,9 @@ def deferring_signals() -> Iterator[None]:
         sys.exit(128 + caught)
 
 
-def clear_memory(player: Agent) -> None:
-    if hasattr(player, "start_episodes"):
+def clear_memory(player: Agent, step: Any = None) -> None:
+    """A recurrent agent forgets at the start, and after a step that ends an episode or a life, as in training."""
+    if hasattr(player, "start_episodes") and (step is None or step.terminated[0] or step.truncated[0]):
         player.start_episodes()
 
 
@@ -2044,8 +2051,7 @@ def play_episode(envs: Any, player: Agent, videos: Path | None) -> float:
             if videos:
                 video.append_data(envs.vector.render()[0])
             transitions, episodes = envs.step(player.act(envs.observations))
-            if transitions.terminated[0] or transitions.truncated[0]:  # At a lost life too, as in training.
-                clear_memory(player)
+            clear_memory(player, transitions)
             if episodes:
                 return episodes[0]["charts/episodic_return"]
 

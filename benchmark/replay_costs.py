@@ -30,8 +30,8 @@ def batch_microseconds(size: int, batch_size: int = 64) -> float:
 def image_gigabytes(steps: int, shape: tuple[int, int, int]) -> float:
     """How much the process grows while a replay fills with images of noise, no two of which are alike."""
     generator = np.random.default_rng(0)
-    spaces = Spaces(int(np.prod(shape)), 2, "discrete")
-    spaces.images = (ImagePart(shape, brightest=255, frames=1),)
+    image = ImagePart(shape, brightest=255, frames=1)
+    spaces = Spaces(int(np.prod(shape)), 2, "discrete").with_details((), False, (image,), "cnn")
     before = psutil.Process().memory_info().rss
     replay = make_replay(rainbow.Args(buffer_size=steps, total_timesteps=steps), spaces)
     zero = np.zeros(1, bool)

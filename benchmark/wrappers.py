@@ -18,3 +18,11 @@ class KeepEntries(gym.ObservationWrapper):
 
     def observation(self, observation: np.ndarray) -> np.ndarray:
         return observation[self.indices]
+
+
+class EndAtTimeLimit(gym.Wrapper):
+    """Reports a time limit as a true ending, which is how CleanRL's PPO takes it."""
+
+    def step(self, action: Any) -> tuple[Any, ...]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return observation, reward, terminated or truncated, False, info

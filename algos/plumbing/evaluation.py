@@ -20,8 +20,9 @@ from .signals import raise_if_stopped
 from .streams import derive_seeds
 
 
-def clear_memory(player: Agent) -> None:
-    if hasattr(player, "start_episodes"):
+def clear_memory(player: Agent, step: Any = None) -> None:
+    """A recurrent agent forgets at the start, and after a step that ends an episode or a life, as in training."""
+    if hasattr(player, "start_episodes") and (step is None or step.terminated[0] or step.truncated[0]):
         player.start_episodes()
 
 
@@ -38,8 +39,7 @@ def play_episode(envs: Any, player: Agent, videos: Path | None) -> float:
             if videos:
                 video.append_data(envs.vector.render()[0])
             transitions, episodes = envs.step(player.act(envs.observations))
-            if transitions.terminated[0] or transitions.truncated[0]:  # At a lost life too, as in training.
-                clear_memory(player)
+            clear_memory(player, transitions)
             if episodes:
                 return episodes[0]["charts/episodic_return"]
 

@@ -146,11 +146,7 @@ class Flattener:
         size = sum(gym.spaces.flatdim(part.space) for part in self.vectors) + masked * actions.size
         if images:
             size = 4 * (size + math.ceil(sum(math.prod(image.shape) for image in images) / 4))
-        self.spaces = Spaces(size, actions.size, actions.kind)
-        self.spaces.choices = actions.choices
-        self.spaces.masked = masked
-        self.spaces.images = images
-        self.spaces.encoder = encoder
+        self.spaces = Spaces(size, actions.size, actions.kind).with_details(actions.choices, masked, images, encoder)
 
     def check_mask_size(self, actions: ActionMap) -> None:
         require("discrete" in actions.kind, "--action-mask needs discrete actions.", "action_mask")

@@ -39,6 +39,16 @@ class Spaces(SpaceSizes):
     def details(self) -> tuple[Any, ...]:
         return self.choices, self.masked, self.images, self.encoder
 
+    def with_details(
+        self, choices: tuple[int, ...], masked: bool, images: tuple[ImagePart, ...], encoder: str
+    ) -> Spaces:
+        """They go in a class of their own, since flax rebuilds a tuple from its class and its fields alone."""
+        details = {"choices": choices, "masked": masked, "images": images, "encoder": encoder}
+        return type("Spaces", (Spaces,), details)(*self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (Spaces.with_details, (tuple(self), *self.details))
+
     def __eq__(self, other: object) -> bool:
         return super().__eq__(other) is True and getattr(other, "details", self.details) == self.details
 

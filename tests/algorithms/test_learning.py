@@ -43,7 +43,8 @@ def test_the_bootstrap_is_from_the_final_observation(script):
 @for_scripts(lambda script: script.general and not script.replay and not script.jax and not script.recurrent)
 @pytest.mark.parametrize("decay", [0, 0.95, 1])
 def test_values_flow_back_along_a_chain_for_any_lambda(script, decay):
-    flags = patient(script, num_envs=3, num_steps=7, num_minibatches=1, total_timesteps=2100)
+    steps = 4200 if script.algorithm in ("ppg", "pqn") else 2100  # PPG makes fewer passes, and RAdam warms up.
+    flags = patient(script, num_envs=3, num_steps=7, num_minibatches=1, total_timesteps=steps)
     agent = script.trained(
         "Chain", **flags, **script.known({"gae_lambda": decay, "trace_lambda": decay, "q_lambda": decay})
     )
@@ -66,7 +67,8 @@ def test_traces_stop_at_an_episodes_end(script):
 
 @for_scripts(lambda script: script.general and script.replay and not script.jax)
 def test_values_flow_back_along_a_chain(script):
-    agent = script.trained("Chain", **patient(script, num_envs=3, total_timesteps=1500))
+    support = script.known({"v_min": -1, "v_max": 2})
+    agent = script.trained("Chain", **patient(script, num_envs=3, total_timesteps=1500, **support))
     assert_allclose(script.values(agent, STATES), [0.81, 0.9, 1], atol=0.03)
 
 

@@ -1,10 +1,11 @@
 """Masks, images and richer actions give the right values in every algorithm. test_twins.py holds JAX to the same."""
 
 import math
+import pickle
 
 import numpy as np
 import pytest
-from harness import PPO, curves, for_scripts, heights, lab, ppo_twins
+from harness import PPO, Script, curves, for_scripts, heights, lab, ppo_twins
 
 masking = for_scripts(lambda script: not script.jax and "action_mask" in script.Args.__dataclass_fields__)
 seeing = for_scripts(lambda script: not script.jax and "encoder" in script.Args.__dataclass_fields__)
@@ -60,7 +61,7 @@ def test_an_image_and_a_vector_are_both_learned_from(script):
     flags |= {"total_timesteps": 1200}
     flags |= script.known({"v_min": -1, "v_max": 1, "n_atoms": 3})
     if script.algorithm == "pqn":  # RAdam is still warming up.
-        flags["learning_rate"] *= 4
+        flags |= {"learning_rate": 0.012, "total_timesteps": 2400}
     result = script.run(**lab("Lamp", continuous=script.continuous), **flags, encoder="cnn", eval_episodes=20)
     assert min(result["eval_returns"]) > 0.5  # With either part alone, half the episodes are a guess.
 
@@ -70,3 +71,11 @@ def test_the_normalizer_leaves_images_and_masks_alone():
     assert agent.normalizer.inputs.mean == pytest.approx([0], abs=0.2)
     with PPO.Envs(agent.args, 4, "test") as envs:
         assert (agent.normalizer.observations(envs.observations)[:, 4:] == envs.observations[:, 4:]).all()
+
+
+def test_spaces_keep_their_images_and_masks_through_flax_pickle_and_replace():
+    script = Script("ppo_jax")
+    with script.Envs(script.args(**lab("Jumble"), encoder="cnn", action_mask=True), 1, "test") as envs:
+        spaces = envs.spaces
+    for rebuilt in script.Encoder(spaces).spaces, pickle.loads(pickle.dumps(spaces)), spaces._replace():
+        assert (len(rebuilt), rebuilt.masked, len(rebuilt.images), rebuilt.encoder) == (3, True, 1, "cnn")

@@ -27,6 +27,7 @@ class Flags:
     offset: Signed[float] = 1
     low: float = -1
     env_id: str = "Env-v0"
+    env_backend: str = "gymnasium"
     env_kwargs: str = "{}"
     eval_episodes: int = 1
     capture_video: bool = False
