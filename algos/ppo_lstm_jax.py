@@ -338,7 +338,7 @@ class Agent:
         self.normalizer = Normalizer(args, spaces)
         self._memory: np.ndarray | None = None  # Not saved, because a run goes on with new episodes.
         self.network = RecurrentActorCritic(args, spaces)
-        blank = np.zeros((1, spaces.observation_size), spaces.dtype)
+        blank: np.ndarray = np.zeros((1, spaces.observation_size), spaces.dtype)
         weights = jax.jit(self.network.init)(set_up_jax(args), blank, self.recall(1))
         self.learner: Learner = {"network": weights, "optimizer": jax.jit(self.optimizer(0).init)(weights)}
         self.policy = jax.jit(lambda *inputs: self.network.apply(*inputs)[:2])
