@@ -350,7 +350,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for atari, torch: written by plainrl 0.2.0, checksum 8ad9ab20d1 ----
+# ---- Plumbing for atari, torch: written by plainrl 0.2.0, checksum e59550c4d0 ----
 
 import collections
 import contextlib
@@ -367,6 +367,7 @@ import os
 import re
 import shlex
 import signal
+import struct
 import sys
 import threading
 import time
@@ -377,11 +378,10 @@ from statistics import fmean
 from typing import IO, Annotated, TypeVar, get_args, get_origin, get_type_hints
 
 import filelock
-import imageio.v2 as imageio
+import google_crc32c
 import tyro
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.plugins.text.summary_v2 import text_pb
-from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
 
 
@@ -882,22 +882,32 @@ class ProgressBar(tqdm):
             super().close()
 
 
+def record_checksum(content: bytes) -> bytes:
+    """CRC-32C, rotated and shifted as the TFRecord format asks."""
+    checksum = google_crc32c.value(content)
+    return struct.pack("<I", ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
 class Logger(contextlib.ExitStack):
     """TensorBoard, W&B and the progress bar."""
 
-    def __init__(self, args: Args, folder: Path, run_id: str, first_step: int, returns: list[float]) -> None:
+    def __init__(
+        self, args: Args, folder: Path, run_id: str, first_step: int, returns: list[float], bar: bool = True
+    ) -> None:
         super().__init__()
         self.returns = collections.deque(returns, maxlen=100)
         self.sps: float | None = None
         self.clock_step = 0  # Speed is measured from this step, and this time.
         self.clock_time = 0.0
+        self.steps_taken = 0  # For a loop that logs its steps after it has taken later ones.
         self.after_metrics: Callable[[int], None] = lambda step: None  # The run puts its own work here.
         self.wandb: Any = None
         if args.track:
             import wandb
 
             place = args.wandb_entity, args.wandb_project_name, folder, run_id, folder.name
-            self.wandb = self.enter_context(wandb.init(*place, config=dict(vars(args)), resume="allow"))
+            reinit: Any = "default" if bar else "create_new"  # A run with no bar is one of several in this process.
+            self.wandb = self.enter_context(wandb.init(*place, config=dict(vars(args)), resume="allow", reinit=reinit))
             self.wandb.define_metric("*", step_metric="global_step")
         self.file = self.enter_context((folder / f"events.out.tfevents.{time.time_ns()}").open("wb"))
         self.events = 0
@@ -909,12 +919,20 @@ class Logger(contextlib.ExitStack):
         self.write(step=first_step, summary=text_pb("hyperparameters", flags))
         interval = 0.2 if sys.stderr.isatty() else 30  # A log file keeps every redrawing.
         self.bar = ProgressBar(
-            total=args.total_timesteps, initial=first_step, unit="step", mininterval=interval, miniters=0
+            total=args.total_timesteps,
+            initial=first_step,
+            unit="step",
+            mininterval=interval,
+            miniters=0,
+            disable=not bar,
         )
         self.callback(self.bar.close)
 
     def write(self, **fields: Any) -> None:
-        RecordWriter(self.file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        """TensorBoard's own writer works the checksums out in Python, which takes most of an event's time."""
+        event = Event(wall_time=time.time(), **fields).SerializeToString()
+        length = struct.pack("<Q", len(event))
+        self.file.write(length + record_checksum(length) + event + record_checksum(event))
         self.events += 1
 
     def log(self, scalars: dict[str, float], step: int) -> None:
@@ -933,7 +951,7 @@ class Logger(contextlib.ExitStack):
         for tag, value in scalars.items():
             require(math.isfinite(value), f"{tag} is not finite at step {step}. Try a lower learning rate.")
         if self.clock_step:
-            self.sps = (step - self.clock_step) / (time.perf_counter() - self.clock_time)
+            self.sps = (max(step, self.steps_taken) - self.clock_step) / (time.perf_counter() - self.clock_time)
             scalars["charts/SPS"] = self.sps
         elif any(tag.startswith("losses/") for tag in scalars):  # Start-up and compilation are over.
             self.clock_step = step
@@ -1236,7 +1254,8 @@ def note_stop_request(number: int, frame: Any) -> None:
 @contextlib.contextmanager
 def deferring_signals() -> Iterator[None]:
     """Within the block, a signal only asks to stop. After it, the program's own handlers are back, and get it."""
-    if threading.current_thread() is not threading.main_thread():  # Only that one may set handlers.
+    deferred_already = any(signal.getsignal(number) is note_stop_request for number in (signal.SIGINT, signal.SIGTERM))
+    if deferred_already or threading.current_thread() is not threading.main_thread():  # Only that may set handlers.
         yield
         return
     numbers = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
@@ -1268,6 +1287,8 @@ def play_episode(envs: Any, player: Agent, videos: Path | None) -> float:
     """The return of the single env's next episode."""
     with contextlib.ExitStack() as stack:
         if videos:
+            import imageio.v2 as imageio
+
             videos.mkdir(exist_ok=True)
             rate = envs.vector.metadata.get("render_fps", 30)
             video = imageio.get_writer(videos / f"{time.time_ns()}.mp4", fps=rate, macro_block_size=2)
@@ -1316,6 +1337,8 @@ def require_same_spaces(folder: Path, trained: dict[str, Any] | None, envs: Any)
 def restore_agent(script: Script, folder: Path, args: Args | None) -> Any:
     saved, config = script.open_run(folder) if (folder / "config.json").exists() or not args else (args, {})
     args = args or saved
+    fault = f"{folder} holds several seeds. Name the folder of one, such as {folder / str(saved.seed)}."
+    require(not config or getattr(saved, "num_seeds", 1) == 1, fault)
     trained = config.get("spaces")
     if not trained and (saved.env_id, saved.env_kwargs) != (args.env_id, args.env_kwargs):
         # Version 0.1.0 recorded no spaces. Its env may be one that can't be made here.
@@ -1424,6 +1447,9 @@ class RunFolder(contextlib.ExitStack):
             id=self.id,
         )
 
+    def resume_command(self) -> str:
+        return shlex.join([sys.executable, str(self.script.path), "--resume", str(self.folder)])
+
     def write_json(self, name: str, **content: Any) -> None:
         write_json_file(self.folder / name, content)
 
@@ -1458,6 +1484,10 @@ class ScriptRun(RunFolder):
         self.envs: Any = None
         self.has_safe_points = False  # The loops of version 0.1.0 don't call `safe_point`.
         self.evaluating = False
+        self.shows_progress = True
+
+    def tell(self, message: str) -> None:
+        tell_user(message)
 
     def enter_context(self, context: Any) -> Any:
         if isinstance(context, self.script.envs_class):  # The first that a loop enters are those that it trains on.
@@ -1481,7 +1511,7 @@ class ScriptRun(RunFolder):
             sys.modules["jax"].devices()[0] if hasattr(agent, "learner") and "jax" in sys.modules else "cpu"
         )
         device = str(getattr(agent, "device", default_device))
-        tell_user(f"Training on {device} from step {self.first_step}, in {self.folder}")
+        self.tell(f"Training on {device} from step {self.first_step}, in {self.folder}")
         self.write_config(self.envs and describe_spaces(self.envs), device)
 
         # A finished run whose budget has grown keeps its curves whole. Any other loses what followed its checkpoint.
@@ -1489,7 +1519,8 @@ class ScriptRun(RunFolder):
         if not extends_finished_run:
             (self.folder / "result.json").unlink(missing_ok=True)
             cut_curves(self.folder, self.progress["event_sizes"])
-        self.logger = Logger(self.args, self.folder, self.id, self.first_step, self.progress["returns"])
+        returns = self.progress["returns"]
+        self.logger = Logger(self.args, self.folder, self.id, self.first_step, returns, self.shows_progress)
         self.enter_context(self.logger)
         self.logger.after_metrics = self.after_metrics
 
@@ -1632,13 +1663,13 @@ class ScriptRun(RunFolder):
         stopped = requested or in_a_hurry or echo_of_stop
         self.write_status("stopped" if stopped else "failed", None if stopped else f"{kind.__name__}: {error}")
         self.logger.bar.close()
-        command = shlex.join([sys.executable, str(self.script.path), "--resume", str(self.folder)])
+        command = self.resume_command()
         # Our own faults say what must come first, such as to lower the learning rate or to make room.
         has_own_advice = isinstance(error, RunError | OSError) and not agent_intact
         if self.saved_step and (stopped or not has_own_advice):
-            tell_user(f"Saved at step {self.saved_step}. To go on:\n{command}")
+            self.tell(f"Saved at step {self.saved_step}. To go on:\n{command}")
         elif stopped:
-            tell_user(f"Stopped with no checkpoint. To start again:\n{command}")
+            self.tell(f"Stopped with no checkpoint. To start again:\n{command}")
         if echo_of_stop:
             raise StopRequested
 
@@ -1757,6 +1788,7 @@ if __name__ == "__main__":
 #     "envpool==1.2.5; python_version < '3.12'",
 #     "envpool==1.2.7; python_version >= '3.12'",
 #     "filelock==4.7.0",
+#     "google-crc32c==1.9.1",
 #     "gymnasium[classic-control]==1.4.0",
 #     "imageio[ffmpeg]==2.39.0",
 #     "numpy==2.4.6; python_version < '3.12'",

@@ -83,7 +83,8 @@ def flag_entries(table: Setting | None) -> dict[str, Setting]:
     for key, setting in entries(table).items():
         flag = key.replace("_", "-")
         require(flag not in flags, setting.place, "This is set twice, with - and with _.")
-        require(flag not in ("seed", "run-dir"), setting.place, "The sweep sets this, from `seeds` and --out.")
+        own = flag in ("seed", "num-seeds", "run-dir")
+        require(not own, setting.place, "The sweep sets this, from `seeds` and --out.")
         flags[flag] = setting
     return flags
 

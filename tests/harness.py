@@ -64,8 +64,9 @@ class Script:
     recurrent = property(lambda self: self.facts.algorithm.recurrent)
     jax = property(lambda self: self.facts.framework == "jax")
     atari = property(lambda self: self.facts.envs == "atari")
-    xla = property(lambda self: self.facts.compiles is not None)
-    general = property(lambda self: not self.atari and not self.xla)  # Takes any back end, so probe envs too.
+    pure = property(lambda self: self.facts.envs == "jax")
+    xla = property(lambda self: self.facts.compiles is not None and not self.pure)
+    general = property(lambda self: not (self.atari or self.xla or self.pure))  # Any back end, so probe envs too.
     continuous = property(lambda self: "discrete" not in self.actions)  # Takes continuous actions only.
     twin = property(lambda self: self.facts.twin and Script(self.facts.twin))
     uncompiled = property(lambda self: self.facts.compiles and Script(self.facts.compiles))
@@ -81,7 +82,7 @@ class Script:
             options = ({"continuous": True} if self.continuous and probe != "Target" else {}) | options
         if self.atari:  # The smallest frames that the network takes.
             options = {"img_height": 36, "img_width": 36} | options
-        if not self.general or flags.get("env_backend") == "envpool":
+        if self.atari or self.xla or flags.get("env_backend") == "envpool":
             need_libraries("EGL", "OpenGL")
         return (
             self.known(SMALL | ({"batch_size": 8, "update_epochs": 1} if self.atari else {}))
@@ -129,7 +130,7 @@ class Script:
         observations = observations if self.atari else np.float32(observations)
         if self.algorithm == "ppo" and self.atari:
             return self.forward(agent, "network", observations)[1]
-        if self.algorithm == "ppo" and self.xla:
+        if self.algorithm == "ppo" and (self.xla or self.pure):
             return self.forward(agent, "network", agent.normalize(agent.learner, observations), method="value")
         if hasattr(agent, "normalizer"):
             features, _ = self.forward(agent, "network", agent.normalizer.observations(observations), method="encoder")

@@ -31,8 +31,8 @@ class Facts:
     algorithm: Algorithm
     framework: Literal["torch", "jax"]
     twin: str | None = None  # The script that gives the same numbers in the other framework.
-    envs: Literal["vectors", "atari"] = "vectors"
-    compiles: str | None = None  # For a script with EnvPool inside its program: the plain script that it equals.
+    envs: Literal["vectors", "atari", "jax"] = "vectors"
+    compiles: str | None = None  # For a script with its envs inside its program: the plain script that it equals.
     extra_tags: str = ""  # What it logs under losses/, beyond its algorithm's tags.
 
 
@@ -241,10 +241,12 @@ TABLE = {
     "ppo_jax": Facts(PPO, "jax", twin="ppo"),
     "ppo_lstm": Facts(PPO_LSTM, "torch", twin="ppo_lstm_jax"),
     "ppo_lstm_jax": Facts(PPO_LSTM, "jax", twin="ppo_lstm"),
+    "ppo_pure_jax": Facts(PPO, "jax", envs="jax", compiles="ppo_jax"),
     "ppo_rnd": Facts(PPO_RND, "torch"),
     "ppo_xla_jax": Facts(PPO, "jax", compiles="ppo_jax"),
     "pqn": Facts(PQN, "torch", twin="pqn_jax"),
     "pqn_jax": Facts(PQN, "jax", twin="pqn"),
+    "pqn_pure_jax": Facts(PQN, "jax", envs="jax", compiles="pqn_jax"),
     "rainbow": Facts(RAINBOW, "torch"),
     "sac": Facts(SAC, "torch", twin="sac_jax"),
     "sac_jax": Facts(SAC, "jax", twin="sac"),

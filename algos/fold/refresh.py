@@ -35,7 +35,7 @@ def requirements(text: str) -> dict[str, list[str]]:
         raise FoldError(f"Its `# /// script` block is not valid TOML: {error}") from error
     by_package: dict[str, list[str]] = {}
     for line in listed:
-        by_package.setdefault(re.split(r"[^\w.-]", line)[0], []).append(line)
+        by_package.setdefault(re.split(r"[^\w.-]", line)[0].replace("-", "_"), []).append(line)
     return by_package
 
 

@@ -30,6 +30,9 @@ MODULES: dict[str, set[str]] = {
     "compiled_rollouts": {"xla"},
     "xla": {"xla"},
     "atari_xla": {"atari", "xla"},
+    "jax_envs": {"pure"},
+    "pure": {"pure"},
+    "pure_encoder": {"pure"},
     "memory": set(),
     "replay": set(),
     "image_replay": set(),
@@ -45,8 +48,12 @@ MODULES: dict[str, set[str]] = {
     "evaluation": set(),
     "run_folder": set(),
     "run": set(),
+    "pure_evaluation": {"pure"},
+    "seed_batches": {"pure"},
+    "seed_runs": {"pure"},
     "command": set(),
     "binding": set(),
+    "pure_binding": {"pure"},
 }
 
 # The classes of run_flags.py, whose fields make up the marked block in `Args`.
@@ -58,5 +65,6 @@ RUN_FLAGS: dict[str, set[str]] = {
     "AtariTorchFlags": {"atari", "torch"},
     "CompileFlags": {"torch"},
     "LaterFlags": set(),
-    "OwnEnvFlags": {"no atari", "no xla"},
+    "OwnEnvFlags": {"no atari", "no xla", "no pure"},
+    "PureFlags": {"pure"},
 }

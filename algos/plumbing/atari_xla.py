@@ -15,7 +15,7 @@ from .compiled_rollouts import PoolState, Report, tally_rollout
 from .episodes import Tally
 from .errors import explaining
 from .games import began_new_game, make_games
-from .jax_support import dispatch_directly
+from .jax_support import configure_jax
 from .protocols import Args
 from .spaces import Transitions
 from .streams import derive_seeds
@@ -26,7 +26,7 @@ class Envs(contextlib.ExitStack):
 
     def __init__(self, args: Args, count: int, stream: str, max_steps: float = math.inf) -> None:
         super().__init__()
-        dispatch_directly()
+        configure_jax()
         self.args = args
         self.vector = make_games(args, derive_seeds(args.seed, stream, count), max_steps)
         self.callback(self.vector.close)

@@ -10,7 +10,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import imageio.v2 as imageio
 import numpy as np
 
 from .errors import RunError, require
@@ -30,6 +29,8 @@ def play_episode(envs: Any, player: Agent, videos: Path | None) -> float:
     """The return of the single env's next episode."""
     with contextlib.ExitStack() as stack:
         if videos:
+            import imageio.v2 as imageio
+
             videos.mkdir(exist_ok=True)
             rate = envs.vector.metadata.get("render_fps", 30)
             video = imageio.get_writer(videos / f"{time.time_ns()}.mp4", fps=rate, macro_block_size=2)
@@ -78,6 +79,8 @@ def require_same_spaces(folder: Path, trained: dict[str, Any] | None, envs: Any)
 def restore_agent(script: Script, folder: Path, args: Args | None) -> Any:
     saved, config = script.open_run(folder) if (folder / "config.json").exists() or not args else (args, {})
     args = args or saved
+    fault = f"{folder} holds several seeds. Name the folder of one, such as {folder / str(saved.seed)}."
+    require(not config or getattr(saved, "num_seeds", 1) == 1, fault)
     trained = config.get("spaces")
     if not trained and (saved.env_id, saved.env_kwargs) != (args.env_id, args.env_kwargs):
         # Version 0.1.0 recorded no spaces. Its env may be one that can't be made here.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import platformdirs
 from jax import Array
 
 from .protocols import Args
@@ -26,9 +28,25 @@ def dispatch_directly() -> None:
     jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
+def cache_compiled_programs() -> None:
+    """Keep them for later runs, in the user's cache folder unless JAX has been given another."""
+    # A folder that is read-only, full or damaged costs only the time to compile.
+    warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(platformdirs.user_cache_path("plainrl") / "jax"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        jax.config.update("jax_compilation_cache_max_size", 2**28)  # With a limit, JAX also locks the folder.
+
+
+def configure_jax() -> None:
+    """Call before the first array is made."""
+    dispatch_directly()
+    cache_compiled_programs()
+
+
 def set_up_jax(args: Args) -> Array:
     """Returns the key for the first weights. All later noise comes from NumPy, as in the torch twin."""
-    dispatch_directly()
+    configure_jax()
     return jax.random.key(derive_seeds(args.seed, "weights")[0])
 
 

@@ -7,6 +7,7 @@ import contextlib
 import json
 import math
 import os
+import struct
 import sys
 import time
 from collections.abc import Callable
@@ -14,9 +15,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import google_crc32c
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.plugins.text.summary_v2 import text_pb
-from tensorboard.summary.writer.record_writer import RecordWriter
 from tqdm import tqdm
 
 from .errors import require
@@ -35,22 +36,32 @@ class ProgressBar(tqdm):
             super().close()
 
 
+def record_checksum(content: bytes) -> bytes:
+    """CRC-32C, rotated and shifted as the TFRecord format asks."""
+    checksum = google_crc32c.value(content)
+    return struct.pack("<I", ((checksum >> 15 | checksum << 17) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
 class Logger(contextlib.ExitStack):
     """TensorBoard, W&B and the progress bar."""
 
-    def __init__(self, args: Args, folder: Path, run_id: str, first_step: int, returns: list[float]) -> None:
+    def __init__(
+        self, args: Args, folder: Path, run_id: str, first_step: int, returns: list[float], bar: bool = True
+    ) -> None:
         super().__init__()
         self.returns = collections.deque(returns, maxlen=100)
         self.sps: float | None = None
         self.clock_step = 0  # Speed is measured from this step, and this time.
         self.clock_time = 0.0
+        self.steps_taken = 0  # For a loop that logs its steps after it has taken later ones.
         self.after_metrics: Callable[[int], None] = lambda step: None  # The run puts its own work here.
         self.wandb: Any = None
         if args.track:
             import wandb
 
             place = args.wandb_entity, args.wandb_project_name, folder, run_id, folder.name
-            self.wandb = self.enter_context(wandb.init(*place, config=dict(vars(args)), resume="allow"))
+            reinit: Any = "default" if bar else "create_new"  # A run with no bar is one of several in this process.
+            self.wandb = self.enter_context(wandb.init(*place, config=dict(vars(args)), resume="allow", reinit=reinit))
             self.wandb.define_metric("*", step_metric="global_step")
         self.file = self.enter_context((folder / f"events.out.tfevents.{time.time_ns()}").open("wb"))
         self.events = 0
@@ -62,12 +73,20 @@ class Logger(contextlib.ExitStack):
         self.write(step=first_step, summary=text_pb("hyperparameters", flags))
         interval = 0.2 if sys.stderr.isatty() else 30  # A log file keeps every redrawing.
         self.bar = ProgressBar(
-            total=args.total_timesteps, initial=first_step, unit="step", mininterval=interval, miniters=0
+            total=args.total_timesteps,
+            initial=first_step,
+            unit="step",
+            mininterval=interval,
+            miniters=0,
+            disable=not bar,
         )
         self.callback(self.bar.close)
 
     def write(self, **fields: Any) -> None:
-        RecordWriter(self.file).write(Event(wall_time=time.time(), **fields).SerializeToString())
+        """TensorBoard's own writer works the checksums out in Python, which takes most of an event's time."""
+        event = Event(wall_time=time.time(), **fields).SerializeToString()
+        length = struct.pack("<Q", len(event))
+        self.file.write(length + record_checksum(length) + event + record_checksum(event))
         self.events += 1
 
     def log(self, scalars: dict[str, float], step: int) -> None:
@@ -86,7 +105,7 @@ class Logger(contextlib.ExitStack):
         for tag, value in scalars.items():
             require(math.isfinite(value), f"{tag} is not finite at step {step}. Try a lower learning rate.")
         if self.clock_step:
-            self.sps = (step - self.clock_step) / (time.perf_counter() - self.clock_time)
+            self.sps = (max(step, self.steps_taken) - self.clock_step) / (time.perf_counter() - self.clock_time)
             scalars["charts/SPS"] = self.sps
         elif any(tag.startswith("losses/") for tag in scalars):  # Start-up and compilation are over.
             self.clock_step = step

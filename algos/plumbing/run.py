@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import os
-import shlex
 import sys
 import time
 from pathlib import Path
@@ -40,6 +39,10 @@ class ScriptRun(RunFolder):
         self.envs: Any = None
         self.has_safe_points = False  # The loops of version 0.1.0 don't call `safe_point`.
         self.evaluating = False
+        self.shows_progress = True
+
+    def tell(self, message: str) -> None:
+        tell_user(message)
 
     def enter_context(self, context: Any) -> Any:
         if isinstance(context, self.script.envs_class):  # The first that a loop enters are those that it trains on.
@@ -63,7 +66,7 @@ class ScriptRun(RunFolder):
             sys.modules["jax"].devices()[0] if hasattr(agent, "learner") and "jax" in sys.modules else "cpu"
         )
         device = str(getattr(agent, "device", default_device))
-        tell_user(f"Training on {device} from step {self.first_step}, in {self.folder}")
+        self.tell(f"Training on {device} from step {self.first_step}, in {self.folder}")
         self.write_config(self.envs and describe_spaces(self.envs), device)
 
         # A finished run whose budget has grown keeps its curves whole. Any other loses what followed its checkpoint.
@@ -71,7 +74,8 @@ class ScriptRun(RunFolder):
         if not extends_finished_run:
             (self.folder / "result.json").unlink(missing_ok=True)
             cut_curves(self.folder, self.progress["event_sizes"])
-        self.logger = Logger(self.args, self.folder, self.id, self.first_step, self.progress["returns"])
+        returns = self.progress["returns"]
+        self.logger = Logger(self.args, self.folder, self.id, self.first_step, returns, self.shows_progress)
         self.enter_context(self.logger)
         self.logger.after_metrics = self.after_metrics
 
@@ -214,12 +218,12 @@ class ScriptRun(RunFolder):
         stopped = requested or in_a_hurry or echo_of_stop
         self.write_status("stopped" if stopped else "failed", None if stopped else f"{kind.__name__}: {error}")
         self.logger.bar.close()
-        command = shlex.join([sys.executable, str(self.script.path), "--resume", str(self.folder)])
+        command = self.resume_command()
         # Our own faults say what must come first, such as to lower the learning rate or to make room.
         has_own_advice = isinstance(error, RunError | OSError) and not agent_intact
         if self.saved_step and (stopped or not has_own_advice):
-            tell_user(f"Saved at step {self.saved_step}. To go on:\n{command}")
+            self.tell(f"Saved at step {self.saved_step}. To go on:\n{command}")
         elif stopped:
-            tell_user(f"Stopped with no checkpoint. To start again:\n{command}")
+            self.tell(f"Stopped with no checkpoint. To start again:\n{command}")
         if echo_of_stop:
             raise StopRequested

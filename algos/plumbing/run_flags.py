@@ -58,3 +58,10 @@ class LaterFlags:  # These come last, so that the older flags keep their places.
 class OwnEnvFlags:
     env_wrappers: tuple[str, ...] = ()  # Innermost first, each as module:Name or 'module:Name={"key": 1}'
     obs_keys: tuple[str, ...] = ()  # The parts of a Dict observation that the agent sees (default: all)
+
+
+class PureFlags:
+    env_backend: Literal["gymnax", "playground"] = "gymnax"  # Whose envs, or whose interface your own class has
+    capture_video: bool = False  # Refused: this script can't film its envs
+    obs_keys: tuple[str, ...] = ()  # The parts of a dict observation that the agent sees (default: all)
+    num_seeds: Positive[int] = 1  # Train this many seeds at once, from --seed on, each in a folder of its own

@@ -8,6 +8,7 @@ import importlib.metadata
 import importlib.util
 import json
 import re
+import shlex
 import sys
 import time
 import uuid
@@ -117,6 +118,9 @@ class RunFolder(contextlib.ExitStack):
             starts=[*starts, {"global_step": self.first_step, "script_hash": script_hash}],
             id=self.id,
         )
+
+    def resume_command(self) -> str:
+        return shlex.join([sys.executable, str(self.script.path), "--resume", str(self.folder)])
 
     def write_json(self, name: str, **content: Any) -> None:
         write_json_file(self.folder / name, content)

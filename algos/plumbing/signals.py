@@ -37,7 +37,8 @@ def note_stop_request(number: int, frame: Any) -> None:
 @contextlib.contextmanager
 def deferring_signals() -> Iterator[None]:
     """Within the block, a signal only asks to stop. After it, the program's own handlers are back, and get it."""
-    if threading.current_thread() is not threading.main_thread():  # Only that one may set handlers.
+    deferred_already = any(signal.getsignal(number) is note_stop_request for number in (signal.SIGINT, signal.SIGTERM))
+    if deferred_already or threading.current_thread() is not threading.main_thread():  # Only that may set handlers.
         yield
         return
     numbers = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]

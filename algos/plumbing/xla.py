@@ -16,7 +16,7 @@ from .actions import ActionMap
 from .compiled_rollouts import PoolState, Report, tally_rollout
 from .episodes import Tally
 from .errors import all_finite, explaining, require
-from .jax_support import dispatch_directly
+from .jax_support import configure_jax
 from .pools import env_options, make_pool
 from .protocols import Args
 from .spaces import Spaces, Transitions
@@ -37,7 +37,7 @@ class Envs(contextlib.ExitStack):
 
     def __init__(self, args: Args, count: int, stream: str, max_steps: float = math.inf) -> None:
         super().__init__()
-        dispatch_directly()
+        configure_jax()
         self.args = args
         self.max_steps = max_steps
         self.vector = make_pool(args.env_id, derive_seeds(args.seed, stream, count), env_options(args))

@@ -67,7 +67,7 @@ def test_compile_changes_no_number_and_follows_the_schedule_without_recompiling(
     [
         pytest.param(script, id=script.name, marks=[pytest.mark.smoke] * (script.xla or not script.atari))
         for script in SCRIPTS
-        if script.jax
+        if script.jax and not script.pure  # Those call a program that was compiled ahead, which can't compile again.
     ],
 )
 def test_jax_compiles_once_donates_its_state_and_transfers_once_a_batch(script, monkeypatch, caplog):

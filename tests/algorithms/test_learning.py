@@ -18,13 +18,14 @@ def learned_value(script, **flags):
     """The value of 1 a step for ever, in episodes that time out after 5 steps."""
     if script.general:
         return script.values(script.trained("Loop", **patient(script, **flags)), STATES[:1])
-    # EnvPool runs no probe env. But MountainCar and Skiing charge 1 a step, and hardly change in five of them.
+    # EnvPool and gymnax run no probe env. But MountainCar and Skiing charge 1 a step, and hardly change in five of them.
     flags |= {"env_id": "MountainCar-v0", "env_kwargs": {"max_episode_steps": 5}}
     if script.atari:
         flags |= {"env_id": "Skiing-v5", "env_kwargs": {"max_episode_steps": 5, "noop_max": 1}}
     agent = script.trained(**patient(script, **flags))
     with script.Envs(agent.args, 1, "test") as envs:
-        return -script.values(agent, envs.observations)
+        first = envs.start(np.zeros(2, np.uint32)) if script.pure else envs
+        return -script.values(agent, first.observations)
 
 
 @for_scripts(lambda script: not (script.atari and script.jax))  # Those are slow on a CPU, and equal their twins.

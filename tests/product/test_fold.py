@@ -128,7 +128,7 @@ def test_the_pins_are_the_locked_versions():
     locked = tomllib.loads((ROOT / "uv.lock").read_text())["package"]
     for name, lines in library.PINS["packages"].items():
         pinned = {re.search(r"==([\w.]+)", line)[1] for line in lines}
-        assert pinned == {package["version"] for package in locked if package["name"] == name}, name
+        assert pinned == {package["version"] for package in locked if package["name"] == name.replace("_", "-")}, name
 
 
 @every_script
@@ -136,5 +136,6 @@ def test_the_header_pins_what_the_script_imports(script):
     source = script.path.read_text()
     requirements = tomllib.loads(re.sub(r"(?m)^# ?", "", HEADER.search(source)[1]))["dependencies"]
     imported = set(re.findall(r"^(?:import|from) (\w+)", source, re.MULTILINE)) - sys.stdlib_module_names
-    needed = imported | (set() if script.general else {"envpool", "gymnasium"})
-    assert {re.match(r"\w+", line)[0] for line in requirements} == needed
+    later = {"gymnax"} if script.pure else set() if script.general else {"envpool", "gymnasium"}
+    needed = imported | later | {"imageio"}  # These are imported only when used.
+    assert {re.match(r"[\w-]+", line)[0].replace("-", "_") for line in requirements} == needed

@@ -40,7 +40,7 @@ def test_every_released_script_for_vectors_has_a_saved_run():
 )
 def test_a_saved_run_evaluates_as_it_did_and_goes_on_with_all_its_state(script, folder, capsys, monkeypatch):
     old = json.loads((folder / "result.json").read_text())
-    if not script.general:
+    if script.atari or script.xla:
         need_libraries("EGL", "OpenGL")
     shutil.copytree(folder, "run")
     script.main(["--evaluate", "run"])

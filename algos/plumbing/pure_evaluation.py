@@ -1,0 +1,57 @@
+"""Plays an agent on envs that are written in JAX, in one compiled program."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from .errors import all_finite, require
+from .evaluation import evaluation_args
+from .jax_support import Learner
+from .protocols import Args
+from .script import Script
+from .streams import derive_seeds
+
+
+def stream_key(seed: int, stream: str) -> np.ndarray:
+    """A JAX key as two plain integers, which a checkpoint can hold."""
+    return np.array(derive_seeds(seed, stream, 2), np.uint32)
+
+
+@functools.lru_cache(4)
+def evaluation_program(script: Script, args: Args, choose: Callable[..., Array]) -> tuple[Any, Any]:
+    """The envs, and a function from a learner and a key to the return of each env's first episode."""
+    envs = script.envs_class(args, args.eval_episodes, "evaluation", args.eval_max_steps)
+
+    def play(learner: Learner, key: Array) -> Array:
+        def step(carry: Any) -> Any:
+            state, returns, playing, key = carry
+            key, step_key = jax.random.split(key)
+            state, _, report = envs.step(state, choose(learner, state.observations), step_key)
+            returns = jnp.where(playing, report.sums[:, 0], returns)
+            return state, returns, playing & (report.lengths == 0), key
+
+        key, start_key = jax.random.split(key)
+        first = envs.start(start_key), jnp.zeros(envs.count, np.float32), jnp.ones(envs.count, bool), key
+        return jax.lax.while_loop(lambda carry: carry[2].any(), step, first)[1]
+
+    return envs, jax.jit(play)
+
+
+def play_episodes(script: Script, args: Args, agent: Any, videos: Path | None) -> list[float]:
+    """Each episode has an env of its own, so that short ones aren't favoured."""
+    shared = dataclasses.replace(evaluation_args(args), seed=0, run_dir=None)  # One program serves every seed.
+    envs, play = evaluation_program(script, shared, agent.choose)
+    fault = "The agent can't play the evaluation's env, which has other spaces than training's."
+    require(envs.spaces == agent.spaces, fault, "eval_env_kwargs")
+    returns = np.asarray(play(agent.learner, stream_key(args.seed, "evaluation")))
+    require(all_finite(returns), "The env gave a reward that is not finite.")
+    return returns.tolist()

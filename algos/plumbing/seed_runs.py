@@ -1,0 +1,201 @@
+"""--num-seeds: ordinary runs, one for each seed, that train together, and stop and go on together."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import math
+import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from .errors import RunError, all_finite, notice, refusal, require, tell_user
+from .jax_support import configure_jax
+from .logger import Logger
+from .memory import require_memory
+from .protocols import Args
+from .pure import EpisodeReport
+from .pure_evaluation import stream_key
+from .run import ScriptRun
+from .run_folder import RunFolder
+from .script import Script
+from .seed_batches import SeedBatch, offer_cpu_devices
+from .signals import StopRequested, deferring_signals
+from .streams import usable_cores
+
+MOST_SEEDS = 256  # Each holds two files open, and many systems allow 1,024.
+CALL_SECONDS = 0.5  # A compiled call lasts about this long, so that a stop is answered soon,
+CALL_STEPS = 2**16  # and has room to log this many of each seed's steps.
+
+
+class Iteration(NamedTuple):
+    """What one seed has to log for a rollout and its update."""
+
+    logger: Logger
+    episodes: dict[int, dict[str, float]]  # By the number of the transition that ended each, from 0.
+    metrics: dict[str, float]
+    global_step: int
+
+
+class SeedRun(ScriptRun):
+    """One of several seeds. The group speaks for it."""
+
+    def tell(self, message: str) -> None:
+        pass
+
+
+def ended_episodes(report: EpisodeReport, keys: tuple[str, ...], first_step: int) -> dict[int, dict[str, float]]:
+    """The report's arrays are (steps, envs, ...)."""
+    indices = np.flatnonzero(report.lengths)
+    ended = np.unravel_index(indices, report.lengths.shape)
+    episodes = {}
+    for index, length, sums, last in zip(indices.tolist(), *(array[ended].tolist() for array in report)):
+        episode = {"charts/episodic_return": sums[0], "charts/episodic_length": length}
+        for key, total, value in zip(keys, sums[1:], last):
+            episode |= {f"info/{key}": total / length, f"info_last/{key}": value}
+        episodes[first_step + index] = episode
+    return episodes
+
+
+class ScriptRuns(contextlib.ExitStack):
+    """With one seed, the folder is its run. With more, it holds a config.json for --resume, and a run for each."""
+
+    def __init__(self, script: Script, args: Args) -> None:
+        super().__init__()
+        fault = f"--num-seeds is {args.num_seeds:,}, and the limit is {MOST_SEEDS}. Use several commands."
+        require(args.num_seeds <= MOST_SEEDS, fault, "num_seeds")
+        self.script = script
+        self.args = args
+        self.size = args.num_envs * args.num_steps  # Transitions in an iteration.
+        self.failures: list[str] = []
+        self.group = RunFolder(script, args) if args.num_seeds > 1 else None
+        self.runs: list[ScriptRun] = [] if self.group else [ScriptRun(script, args)]
+        for seed in range(args.seed, args.seed + args.num_seeds) if self.group else ():
+            own = dataclasses.replace(args, seed=seed, num_seeds=1, run_dir=str(self.group.folder / str(seed)))
+            self.runs.append(SeedRun(script, own))
+        configure_jax()
+        offer_cpu_devices(min(args.num_seeds, usable_cores()))
+
+    def __enter__(self) -> Any:
+        with contextlib.ExitStack() as undo:
+            undo.push(self)
+            if self.group:
+                self.enter_context(self.group)
+            self.signals = self.enter_context(contextlib.ExitStack())  # It must end after every run has.
+            for run in self.runs:
+                self.enter_context(run)
+            undo.pop_all()
+        self.steps = {run: run.first_step for run in self.runs if not run.finished}
+        self.finished = not self.steps
+        return self
+
+    def start(self, agent: Any, envs: Any) -> None:
+        """Give each seed a copy of the agent with a learner of its own, restore those, and open the logs."""
+        row_bytes = 10 * envs.spaces.observation_size * np.dtype(envs.spaces.dtype).itemsize
+        require_memory(row_bytes * self.size * len(self.steps), "A rollout of every seed", "num_steps")
+        keys = [stream_key(run.args.seed, f"training from {run.first_step}") for run in self.steps]
+        self.room = math.ceil(CALL_STEPS / self.size)
+        # What is refused as the program is made has left nothing behind.
+        self.batch = SeedBatch(functools.partial(agent.iterate, envs), agent.learner, envs.start, keys, self.room)
+        self.pace = 1  # Iterations in the next call.
+        self.members = list(self.steps)  # In the batch's order. One that fails keeps its place.
+
+        self.signals.enter_context(deferring_signals())
+        if self.group:
+            if not self.group.lock.is_locked:
+                self.group.take_folder()
+            self.group.write_config(None, str(jax.devices()[0]))
+            devices = self.batch.mesh.devices
+            tell_user(f"Training {len(keys)} seeds on {len(devices)} x {devices[0].platform}, in {self.group.folder}")
+            self.signals.push(self.say_how_to_go_on)
+        for run in self.members:
+            own = copy.copy(agent)
+            own.args = run.args
+            own.learner = jax.device_get(agent.initialize(stream_key(run.args.seed, "agent")))
+            own.choose = agent.choose  # So that evaluation is compiled only once.
+            run.envs = envs
+            run.shows_progress = run is self.members[0]
+            run.start(own)
+
+    def training(self) -> list[ScriptRun]:
+        return [run for run, step in self.steps.items() if step < self.args.total_timesteps]
+
+    def iterations_until_due(self, step: int) -> int:
+        """A call ends where the budget does, and where a checkpoint or an evaluation is due."""
+        frequencies = self.args.checkpoint_frequency, self.args.eval_frequency
+        distances = [frequency - step % frequency for frequency in frequencies if frequency]
+        return math.ceil(min([self.args.total_timesteps - step, *distances]) / self.size)
+
+    def advance(self) -> Iterator[Iteration]:
+        """Train every seed for some iterations, in one call of the compiled program."""
+        training = self.training()
+        count = min(self.pace, *(self.iterations_until_due(self.steps[run]) for run in training))
+        steps = [np.float32(self.steps.get(run, 0) + self.size * np.arange(self.room)) for run in self.members]
+        started = time.perf_counter()
+        results = self.batch.advance([run.agent.learner for run in self.members], steps, count)
+        self.pace = min(self.room, math.ceil(count * CALL_SECONDS / (time.perf_counter() - started)))
+
+        for run, (learner, (metrics, reports)) in zip(self.members, results):
+            if run not in training or not self.is_sound(run, metrics, reports):  # After a kill, seeds may be apart.
+                continue
+            run.agent.learner = learner
+            run.logger.steps_taken = self.steps[run] + count * self.size
+            for values, *report in zip(zip(*(values.tolist() for values in metrics.values())), *reports):
+                episodes = ended_episodes(EpisodeReport(*report), self.args.log_info, self.steps[run])
+                self.steps[run] += self.size
+                yield Iteration(run.logger, episodes, dict(zip(metrics, values)), self.steps[run])
+
+    def is_sound(self, run: ScriptRun, metrics: dict[str, np.ndarray], reports: EpisodeReport) -> bool:
+        """A seed that has diverged fails alone, and keeps its last checkpoint."""
+        try:
+            require(all_finite(reports.sums[..., 0]), "The env gave a reward that is not finite.")
+            for tag, values in metrics.items():
+                cure = "Try a lower learning rate, and check that the env's observations are finite."
+                require(all_finite(values), f"{tag} is not finite after step {self.steps[run]}. {cure}")
+        except RunError as error:
+            if not self.group:
+                raise
+            run.__exit__(RunError, error, None)
+            del self.steps[run]
+            self.failures.append(f"Seed {run.args.seed} failed: {error}")
+            notice(self.failures[-1])
+        return run in self.steps
+
+    def safe_point(self) -> None:
+        """Saves and evaluates each seed when due. Whatever ends the loop here, all seeds are saved first."""
+        try:
+            for run, step in self.steps.items():
+                run.safe_point(step)
+        except (StopRequested, Exception) as error:
+            for run, step in self.steps.items():
+                if run.saved_step < step and not isinstance(error, OSError | RunError):
+                    run.save(step)
+            raise
+
+    def say_how_to_go_on(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if self.group and error and not isinstance(error, RunError | OSError):
+            step = min(getattr(run, "saved_step", run.first_step) for run in self.members)
+            tell_user(f"Saved at step {step}. To go on:\n{self.group.resume_command()}")
+
+    def finish(self) -> dict[str, Any]:
+        for run, step in self.steps.items():  # Before any evaluation, which takes time.
+            run.save(step)
+        for run, step in self.steps.items():
+            run.finish(step)
+            run.close()
+        if self.failures:
+            raise refusal(" ".join([*self.failures, f"{len(self.runs) - len(self.failures)} other seeds finished."]))
+        return self.result()
+
+    def result(self) -> dict[str, Any]:
+        """For several seeds: the group's folder, all evaluation returns, and each seed's own result in `runs`."""
+        results = [run.result() for run in self.runs]
+        if not self.group:
+            return results[0]
+        returns = [value for result in results for value in result["eval_returns"]]
+        return {"run_dir": str(self.group.folder), "eval_returns": returns, "runs": results}
