@@ -89,11 +89,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         copy(rest)
     else:
         name = COMMANDS.get(word) or script_name(word, "copy", *COMMANDS)
+        sys.argv[0] = f"plainrl {word}"  # The name in usage lines.
+        if name in SCRIPTS:
+            importlib.import_module("plainrl.fold.preview").answer_early(SCRIPTS[name], rest)
         try:
             module = importlib.import_module(f"plainrl.{name}")
         except ModuleNotFoundError as error:
             sys.exit(f"error: {missing_module(error)}")
-        sys.argv[0] = f"plainrl {word}"  # The name in usage lines.
         module.main(rest)
 
 

@@ -283,7 +283,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for atari, torch: written by plainrl 0.2.0, checksum 9c1671a1fa ----
+# ---- Plumbing for atari, torch: written by plainrl 0.2.0, checksum 5cbdae7017 ----
 
 import collections
 import contextlib
@@ -291,6 +291,7 @@ import ctypes
 import errno
 import functools
 import hashlib
+import importlib
 import importlib.metadata
 import importlib.util
 import inspect
@@ -471,9 +472,27 @@ def times_due(frequency: int | None, previous_step: int, global_step: int) -> in
     return max(0, global_step // frequency - previous_step // frequency)
 
 
+def usable_cores() -> int:
+    """A job on a cluster, or a run in a sweep, may have only some of the machine's."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def limit_jax_threads(args: Args, env_options: dict[str, Any]) -> None:
+    """Handing a small layer's work to other threads costs more than it saves. JAX reads this once, as it starts."""
+    convolves = getattr(args, "encoder", "mlp") != "mlp" or "episodic_life" in env_options  # Games have that option.
+    rollout_size = args.num_envs * getattr(args, "num_steps", 1)
+    batch_size = getattr(args, "batch_size", None) or rollout_size // getattr(args, "num_minibatches", 1)
+    width = max(getattr(args, "hidden_sizes", None) or [1])
+    small = not convolves and args.env_backend != "playground" and batch_size * width**2 <= 256**3
+    if small and "jax" in sys.modules and "NPROC" not in os.environ:
+        os.environ.setdefault("PJRT_NPROC", "1")
+
+
 def set_up_torch(args: Args) -> torch.device:
     """Seed the first weights, and choose the device. All later noise comes from NumPy, as in the JAX twin."""
     torch.manual_seed(derive_seeds(args.seed, "weights")[0])
+    if args.capture_video:  # Loading the compiler after MuJoCo has drawn a frame would crash, as each has its own LLVM.
+        importlib.import_module("torch._dynamo")
     torch.set_num_threads(args.torch_threads)
     torch.backends.cudnn.deterministic = args.torch_deterministic
     return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
@@ -496,9 +515,21 @@ def to_device(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor
     return views(staging.to(device, non_blocking=True))
 
 
+class QuickAdam(torch.optim.Adam):
+    """torch's own, less the wrappers that load its compiler. That takes as long as loading the rest of torch."""
+
+    add_param_group = inspect.unwrap(torch.optim.Adam.add_param_group)
+    state_dict = inspect.unwrap(torch.optim.Adam.state_dict)
+    load_state_dict = inspect.unwrap(torch.optim.Adam.load_state_dict)
+    plain_step = torch.no_grad()(inspect.unwrap(torch.optim.Adam.step))
+
+    def step(self, closure: Any = None) -> Any:
+        return super().step(closure) if torch.compiler.is_compiling() else self.plain_step(closure)
+
+
 def make_adam(network: nn.Module, learning_rate: float, epsilon: float = 1e-8) -> torch.optim.Adam:
     weights = list(network.parameters())
-    optimizer = torch.optim.Adam(weights, learning_rate, eps=epsilon, fused=True, capturable=weights[0].is_cuda)
+    optimizer = QuickAdam(weights, learning_rate, eps=epsilon, fused=True, capturable=weights[0].is_cuda)
     set_learning_rate(optimizer, learning_rate)
     return optimizer
 
@@ -664,9 +695,12 @@ def game_id(env_id: str) -> str:
     return env_id.removeprefix("ALE/").replace("NoFrameskip-v4", "-v5")
 
 
+def env_family(env_id: str) -> str | None:
+    return import_envpool().registration.registry.specs.get(env_id, [None])[0]
+
+
 def is_game(env_id: str) -> bool:
-    family, *_ = import_envpool().registration.registry.specs.get(game_id(env_id), [None])
-    return family == "envpool.atari"
+    return env_family(game_id(env_id)) == "envpool.atari"
 
 
 def env_options(args: Args) -> dict[str, Any]:
@@ -699,8 +733,9 @@ def make_pool(env_id: str, seeds: list[int], options: dict[str, Any], atari: boo
     threads = options.get("num_threads", 0)  # EnvPool would wait for ever on fewer than none.
     require(isinstance(threads, int) and threads >= 0, "num_threads in --env-kwargs must be 0 or more.", "env_kwargs")
     require("batch_size" not in options, "Every env steps each time: drop batch_size from --env-kwargs.", "env_kwargs")
-    if sys.platform == "linux":  # EnvPool counts the machine's cores, not the job's, and a waiting thread spins.
-        options = {"num_threads": min(len(seeds), len(os.sched_getaffinity(0)))} | options
+    # EnvPool counts the machine's cores, not the job's, and a waiting thread spins. The lightest envs need few.
+    light = env_family(env_id) in ("envpool.classic_control", "envpool.toy_text")
+    options = {"num_threads": min(math.ceil(len(seeds) / (256 if light else 1)), usable_cores())} | options
     warnings.filterwarnings("ignore", ".*Box (low|high)'s precision lowered")  # EnvPool's spaces set this off.
 
     require(atari or not is_game(env_id), f"This script can't play {env_id}.{atari_hint(env_id)}", "env_id")
@@ -1763,6 +1798,7 @@ def run_command(script: Script, command_class: type, argv: Sequence[str] | None,
     try:
         command = parse_command(script, command_class, argv, description)
         args = command.training
+        limit_jax_threads(args, script.env_options(args))  # Not in `train`: a user's own program may need them all.
         if command.evaluate:
             folder = command.evaluate
             videos = folder / "videos" if args.capture_video else None

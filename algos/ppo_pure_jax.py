@@ -168,8 +168,13 @@ def discounted_sums(sums: Array, rewards: Array, ended: Array, gamma: float) -> 
 
 
 def draw_minibatches(key: Array, size: int, epochs: int, count: int) -> Array:
-    """For each epoch, range(size) shuffled and cut up. A remainder sits it out. -> (epochs, count, size // count)."""
-    orders = jax.vmap(lambda key: jax.random.permutation(key, size))(jax.random.split(key, epochs))
+    """For each epoch, range(size) shuffled and cut up. A remainder sits it out. -> (epochs, count, size // count).
+
+    Each index is sorted by random bits that are set above it, in a third of the time of `jax.random.permutation`.
+    """
+    index_bits = size.bit_length()
+    marked = jax.random.bits(key, (epochs, size), np.uint32) << index_bits | jnp.arange(size, dtype=np.uint32)
+    orders = jnp.sort(marked, stable=False) % 2**index_bits
     return orders[:, : size // count * count].reshape(epochs, count, -1)
 
 
@@ -242,8 +247,9 @@ class Agent:
         self.network = ActorCritic(args.hidden_sizes, spaces)
         self.learner = self.initialize(stream_key(args.seed, "agent"))
 
-    @functools.partial(jax.jit, static_argnames="self")
+    @functools.partial(jax.jit, static_argnames="self", compiler_options={"xla_backend_optimization_level": 0})
     def initialize(self, key: Array) -> Learner:
+        """This runs once, so optimising it would take longer than it saves."""
         key, weights_key = jax.random.split(key)
         weights = self.network.init(weights_key, np.zeros(self.spaces.observation_size, self.spaces.dtype))
         learner = {"network": weights, "optimizer": self.optimizer(0).init(weights), "key": key}
@@ -274,19 +280,20 @@ class Agent:
     def act(self, observations: np.ndarray) -> np.ndarray:
         return np.asarray(self.choose(self.learner, self.spaces.checked(observations)))
 
-    def collect(self, envs: Envs, learner: Learner, state: EnvState, key: Array) -> tuple[EnvState, Any]:
+    def collect(
+        self, envs: Envs, learner: Learner, state: EnvState, key: Array, env_keys: Array
+    ) -> tuple[EnvState, Any]:
         """The envs' next state, with a rollout and a report of its episodes whose fields are (steps, envs, ...)."""
         args = self.args
-        noise_key, env_key = jax.random.split(key)
         draw = jax.random.gumbel if self.discrete else jax.random.normal
-        noises = draw(noise_key, (args.num_steps, args.num_envs, self.spaces.action_size))
+        noises = draw(key, (args.num_steps, args.num_envs, self.spaces.action_size))
 
         def step(state: EnvState, inputs: tuple[Array, Array]) -> tuple[EnvState, Any]:
-            noise, key = inputs
-            state, transitions, report = envs.advance(state, self.choose(learner, state.observations, noise), key)
+            noise, keys = inputs
+            state, transitions, report = envs.advance(state, self.choose(learner, state.observations, noise), keys)
             return state, (transitions, report)
 
-        return jax.lax.scan(step, state, (noises, jax.random.split(env_key, args.num_steps)))
+        return jax.lax.scan(step, state, (noises, env_keys))
 
     def rescale(self, learner: Learner, raw: Transitions) -> tuple[Learner, Transitions]:
         """Scale a rollout's observations just as the policy saw them, and only then count them in."""
@@ -382,8 +389,8 @@ class Agent:
     ) -> tuple[Learner, EnvState, dict[str, Array], EpisodeReport]:
         """Collect a rollout and learn from it."""
         args = self.args
-        key, rollout_key, order_key = jax.random.split(learner["key"], 3)
-        state, (rollout, report) = self.collect(envs, learner, state, rollout_key)
+        (key, noise_key, order_key), env_keys = envs.split(learner["key"], 3, args.num_steps)
+        state, (rollout, report) = self.collect(envs, learner, state, noise_key, env_keys)
         learner, rollout = self.rescale(learner | {"key": key}, rollout)
         samples = self.prepare(learner["network"], rollout)
         minibatches = draw_minibatches(order_key, len(samples.values), args.update_epochs, args.num_minibatches)
@@ -419,7 +426,7 @@ def train(args: Args) -> dict[str, Any]:
         return runs.finish()
 
 
-# ---- Plumbing for jax, pure: written by plainrl 0.2.0, checksum 73d1e78b13 ----
+# ---- Plumbing for jax, pure: written by plainrl 0.2.0, checksum 406557bae8 ----
 
 import collections
 import contextlib
@@ -604,16 +611,27 @@ def sparing_torch_settings() -> Iterator[None]:
         yield
 
 
-def usable_cores() -> int:
-    """A job on a cluster, or a run in a sweep, may have only some of the machine's."""
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
 def times_due(frequency: int | None, previous_step: int, global_step: int) -> int:
     """The multiples of `frequency` crossed, so that work per transition doesn't depend on --num-envs."""
     if not frequency:
         return 0
     return max(0, global_step // frequency - previous_step // frequency)
+
+
+def usable_cores() -> int:
+    """A job on a cluster, or a run in a sweep, may have only some of the machine's."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def limit_jax_threads(args: Args, env_options: dict[str, Any]) -> None:
+    """Handing a small layer's work to other threads costs more than it saves. JAX reads this once, as it starts."""
+    convolves = getattr(args, "encoder", "mlp") != "mlp" or "episodic_life" in env_options  # Games have that option.
+    rollout_size = args.num_envs * getattr(args, "num_steps", 1)
+    batch_size = getattr(args, "batch_size", None) or rollout_size // getattr(args, "num_minibatches", 1)
+    width = max(getattr(args, "hidden_sizes", None) or [1])
+    small = not convolves and args.env_backend != "playground" and batch_size * width**2 <= 256**3
+    if small and "jax" in sys.modules and "NPROC" not in os.environ:
+        os.environ.setdefault("PJRT_NPROC", "1")
 
 
 # Weights, targets and optimiser states by name. Whatever is in an agent's `learner` is saved.
@@ -980,9 +998,14 @@ class PureEnvs(contextlib.ExitStack):
             return actions.astype(np.int32)
         return (self.center + self.scale * actions.reshape(-1, *bounds.low.shape)).clip(*bounds)
 
-    def start(self, key: Array) -> EnvState:
-        """Every env at the start of an episode."""
-        worlds, observations = jax.vmap(self.env.reset)(jax.random.split(key, self.count))
+    def split(self, key: Array, count: int, steps: int) -> tuple[Array, Array]:
+        """`count` keys, and those for `steps` calls of `advance`. Every further split would be slow to compile."""
+        keys = jax.random.split(key, count + steps * 2 * self.count)
+        return keys[:count], keys[count:].reshape(steps, 2, self.count, -1)
+
+    def start(self, keys: Array) -> EnvState:
+        """Every env at the start of an episode, each from a key of its own."""
+        worlds, observations = jax.vmap(self.env.reset)(keys)
         # An array that was made from a Python number has a weak type, for which a program is compiled again.
         worlds = jax.tree.map(lambda array: array.astype(array.dtype), worlds)
         sums = jnp.zeros((self.count, 1 + len(self.args.log_info)), np.float32)
@@ -995,9 +1018,9 @@ class PureEnvs(contextlib.ExitStack):
             require(getattr(info[key], "size", 0) == self.count, f"--log-info {key} must be a number or a boolean.")
         return jnp.stack([rewards, *(info[key].ravel() for key in self.args.log_info)], -1, dtype=np.float32)
 
-    def step(self, state: EnvState, actions: Array, key: Array) -> tuple[EnvState, Transitions, EpisodeReport]:
+    def step(self, state: EnvState, actions: Array, keys: Array) -> tuple[EnvState, Transitions, EpisodeReport]:
         """A step of every env, with no reset."""
-        outcome = jax.vmap(self.env.step)(jax.random.split(key, self.count), state.worlds, self.legal(actions))
+        outcome = jax.vmap(self.env.step)(keys, state.worlds, self.legal(actions))
         rewards = outcome.reward.reshape(self.count).astype(np.float32)
         lengths = state.lengths + 1
         terminated = outcome.terminated.reshape(self.count).astype(bool)
@@ -1011,13 +1034,14 @@ class PureEnvs(contextlib.ExitStack):
         report = EpisodeReport(lengths * (terminated | truncated), sums, values[:, 1:])
         return EnvState(outcome.state, observations, lengths, sums), transitions, report
 
-    def advance(self, state: EnvState, actions: Array, key: Array) -> tuple[EnvState, Transitions, EpisodeReport]:
+    def advance(self, state: EnvState, actions: Array, keys: Array) -> tuple[EnvState, Transitions, EpisodeReport]:
         """Step every env, then reset those that ended."""
-        state, transitions, report = self.step(state, actions, jax.random.fold_in(key, 0))
+        step_keys, reset_keys = keys
+        state, transitions, report = self.step(state, actions, step_keys)
         ended = report.lengths > 0
 
         def restart(state: EnvState) -> EnvState:
-            return choose_rows(ended, self.start(jax.random.fold_in(key, 1)), state)
+            return choose_rows(ended, self.start(reset_keys), state)
 
         # A reset may cost as much as a step. Only a condition that all seeds share can skip it.
         state = jax.lax.cond(jax.lax.pmax(ended.any(), SEEDS_AXIS), restart, lambda state: state, state)
@@ -1845,26 +1869,29 @@ class ScriptRun(RunFolder):
             raise StopRequested
 
 
+def stream_keys(seed: int, stream: str, count: int) -> np.ndarray:
+    """JAX keys as plain integers, which a checkpoint can hold. (count, 2)."""
+    return np.array(derive_seeds(seed, stream, 2 * count), np.uint32).reshape(count, 2)
+
+
 def stream_key(seed: int, stream: str) -> np.ndarray:
-    """A JAX key as two plain integers, which a checkpoint can hold."""
-    return np.array(derive_seeds(seed, stream, 2), np.uint32)
+    return stream_keys(seed, stream, 1)[0]
 
 
 @functools.lru_cache(4)
 def evaluation_program(script: Script, args: Args, choose: Callable[..., Array]) -> tuple[Any, Any]:
-    """The envs, and a function from a learner and a key to the return of each env's first episode."""
+    """The envs, and a function from a learner and 1 + envs keys to the return of each env's first episode."""
     envs = script.envs_class(args, args.eval_episodes, "evaluation", args.eval_max_steps)
 
-    def play(learner: Learner, key: Array) -> Array:
+    def play(learner: Learner, keys: Array) -> Array:
         def step(carry: Any) -> Any:
             state, returns, playing, key = carry
-            key, step_key = jax.random.split(key)
-            state, _, report = envs.step(state, choose(learner, state.observations), step_key)
+            keys = jax.random.split(key, 1 + envs.count)
+            state, _, report = envs.step(state, choose(learner, state.observations), keys[1:])
             returns = jnp.where(playing, report.sums[:, 0], returns)
-            return state, returns, playing & (report.lengths == 0), key
+            return state, returns, playing & (report.lengths == 0), keys[0]
 
-        key, start_key = jax.random.split(key)
-        first = envs.start(start_key), jnp.zeros(envs.count, np.float32), jnp.ones(envs.count, bool), key
+        first = envs.start(keys[1:]), jnp.zeros(envs.count, np.float32), jnp.ones(envs.count, bool), keys[0]
         return jax.lax.while_loop(lambda carry: carry[2].any(), step, first)[1]
 
     return envs, jax.jit(play)
@@ -1876,7 +1903,7 @@ def play_episodes(script: Script, args: Args, agent: Any, videos: Path | None) -
     envs, play = evaluation_program(script, shared, agent.choose)
     fault = "The agent can't play the evaluation's env, which has other spaces than training's."
     require(envs.spaces == agent.spaces, fault, "eval_env_kwargs")
-    returns = np.asarray(play(agent.learner, stream_key(args.seed, "evaluation")))
+    returns = np.asarray(play(agent.learner, stream_keys(args.seed, "evaluation", 1 + envs.count)))
     require(all_finite(returns), "The env gave a reward that is not finite.")
     return returns.tolist()
 
@@ -1903,7 +1930,7 @@ class SeedBatch:
         keys: Sequence[np.ndarray],
         room: int,
     ) -> None:
-        """`start` makes a seed's first state from its key. A call may last up to `room` iterations."""
+        """`start` makes a seed's first state from its keys. A call may last up to `room` iterations."""
         self.iterate = iterate
         self.seeds = len(keys)
         seeds_for_each = math.ceil(self.seeds / jax.local_device_count())
@@ -1912,12 +1939,14 @@ class SeedBatch:
         self.mesh = Mesh(np.array(devices), ("devices",))
         split = PartitionSpec("devices")
         self.sharding = NamedSharding(self.mesh, split)
-        self.states = jax.jit(jax.vmap(start), out_shardings=self.sharding)(self.stack(keys))
+        run_once = {"xla_backend_optimization_level": 0}
+        self.states = jax.jit(jax.vmap(start), out_shardings=self.sharding, compiler_options=run_once)(self.stack(keys))
 
         specs = split, split, split, PartitionSpec()
         sharded = jax.shard_map(self.repeat, mesh=self.mesh, in_specs=specs, out_specs=split, check_vma=False)
         learners, steps = self.stack([(learner, np.zeros(room, np.float32))] * self.seeds)
-        self.program = jax.jit(sharded, donate_argnums=1).lower(learners, self.states, steps, 1).compile()
+        lowered = jax.jit(sharded, donate_argnums=1).lower(learners, self.states, steps, 1)
+        self.program = lowered.compile({"xla_cpu_prefer_vector_width": 512})  # XLA leaves AVX-512 half unused.
 
     def stack(self, trees: Sequence[Any]) -> Any:
         """Every device needs as many seeds, so the last device may train copies, which are thrown away."""
@@ -1946,6 +1975,7 @@ class SeedBatch:
 
 
 MOST_SEEDS = 256  # Each holds two files open, and many systems allow 1,024.
+MOST_TRANSITIONS = 2**22  # In a rollout. Shuffling packs an index and its random bits into 32.
 CALL_SECONDS = 0.5  # A compiled call lasts about this long, so that a stop is answered soon,
 CALL_STEPS = 2**16  # and has room to log this many of each seed's steps.
 
@@ -1989,6 +2019,8 @@ class ScriptRuns(contextlib.ExitStack):
         self.script = script
         self.args = args
         self.size = args.num_envs * args.num_steps  # Transitions in an iteration.
+        fault = f"A rollout has {self.size:,} transitions, and the limit is {MOST_TRANSITIONS:,}. Lower --num-steps."
+        require(self.size <= MOST_TRANSITIONS, fault, "num_steps", "num_envs")
         self.failures: list[str] = []
         self.group = RunFolder(script, args) if args.num_seeds > 1 else None
         self.runs: list[ScriptRun] = [] if self.group else [ScriptRun(script, args)]
@@ -2015,7 +2047,7 @@ class ScriptRuns(contextlib.ExitStack):
         """Give each seed a copy of the agent with a learner of its own, restore those, and open the logs."""
         row_bytes = 10 * envs.spaces.observation_size * np.dtype(envs.spaces.dtype).itemsize
         require_memory(row_bytes * self.size * len(self.steps), "A rollout of every seed", "num_steps")
-        keys = [stream_key(run.args.seed, f"training from {run.first_step}") for run in self.steps]
+        keys = [stream_keys(run.args.seed, f"training from {run.first_step}", envs.count) for run in self.steps]
         self.room = math.ceil(CALL_STEPS / self.size)
         # What is refused as the program is made has left nothing behind.
         self.batch = SeedBatch(functools.partial(agent.iterate, envs), agent.learner, envs.start, keys, self.room)
@@ -2170,6 +2202,7 @@ def run_command(script: Script, command_class: type, argv: Sequence[str] | None,
     try:
         command = parse_command(script, command_class, argv, description)
         args = command.training
+        limit_jax_threads(args, script.env_options(args))  # Not in `train`: a user's own program may need them all.
         if command.evaluate:
             folder = command.evaluate
             videos = folder / "videos" if args.capture_video else None

@@ -290,7 +290,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for jax: written by plainrl 0.2.0, checksum 101891ea7e ----
+# ---- Plumbing for jax: written by plainrl 0.2.0, checksum 8d54335176 ----
 
 import collections
 import contextlib
@@ -506,6 +506,22 @@ def times_due(frequency: int | None, previous_step: int, global_step: int) -> in
     if not frequency:
         return 0
     return max(0, global_step // frequency - previous_step // frequency)
+
+
+def usable_cores() -> int:
+    """A job on a cluster, or a run in a sweep, may have only some of the machine's."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def limit_jax_threads(args: Args, env_options: dict[str, Any]) -> None:
+    """Handing a small layer's work to other threads costs more than it saves. JAX reads this once, as it starts."""
+    convolves = getattr(args, "encoder", "mlp") != "mlp" or "episodic_life" in env_options  # Games have that option.
+    rollout_size = args.num_envs * getattr(args, "num_steps", 1)
+    batch_size = getattr(args, "batch_size", None) or rollout_size // getattr(args, "num_minibatches", 1)
+    width = max(getattr(args, "hidden_sizes", None) or [1])
+    small = not convolves and args.env_backend != "playground" and batch_size * width**2 <= 256**3
+    if small and "jax" in sys.modules and "NPROC" not in os.environ:
+        os.environ.setdefault("PJRT_NPROC", "1")
 
 
 # Weights, targets and optimiser states by name. Whatever is in an agent's `learner` is saved.
@@ -1301,9 +1317,12 @@ def game_id(env_id: str) -> str:
     return env_id.removeprefix("ALE/").replace("NoFrameskip-v4", "-v5")
 
 
+def env_family(env_id: str) -> str | None:
+    return import_envpool().registration.registry.specs.get(env_id, [None])[0]
+
+
 def is_game(env_id: str) -> bool:
-    family, *_ = import_envpool().registration.registry.specs.get(game_id(env_id), [None])
-    return family == "envpool.atari"
+    return env_family(game_id(env_id)) == "envpool.atari"
 
 
 def env_options(args: Args) -> dict[str, Any]:
@@ -1336,8 +1355,9 @@ def make_pool(env_id: str, seeds: list[int], options: dict[str, Any], atari: boo
     threads = options.get("num_threads", 0)  # EnvPool would wait for ever on fewer than none.
     require(isinstance(threads, int) and threads >= 0, "num_threads in --env-kwargs must be 0 or more.", "env_kwargs")
     require("batch_size" not in options, "Every env steps each time: drop batch_size from --env-kwargs.", "env_kwargs")
-    if sys.platform == "linux":  # EnvPool counts the machine's cores, not the job's, and a waiting thread spins.
-        options = {"num_threads": min(len(seeds), len(os.sched_getaffinity(0)))} | options
+    # EnvPool counts the machine's cores, not the job's, and a waiting thread spins. The lightest envs need few.
+    light = env_family(env_id) in ("envpool.classic_control", "envpool.toy_text")
+    options = {"num_threads": min(math.ceil(len(seeds) / (256 if light else 1)), usable_cores())} | options
     warnings.filterwarnings("ignore", ".*Box (low|high)'s precision lowered")  # EnvPool's spaces set this off.
 
     require(atari or not is_game(env_id), f"This script can't play {env_id}.{atari_hint(env_id)}", "env_id")
@@ -2517,6 +2537,7 @@ def run_command(script: Script, command_class: type, argv: Sequence[str] | None,
     try:
         command = parse_command(script, command_class, argv, description)
         args = command.training
+        limit_jax_threads(args, script.env_options(args))  # Not in `train`: a user's own program may need them all.
         if command.evaluate:
             folder = command.evaluate
             videos = folder / "videos" if args.capture_video else None

@@ -10,6 +10,7 @@ MODULES: dict[str, set[str]] = {
     "errors": set(),
     "flags": set(),
     "streams": set(),
+    "threads": set(),
     "torch_support": {"torch"},
     "jax_support": {"jax"},
     "spaces": set(),

@@ -16,6 +16,7 @@ from .errors import RunError, require
 from .evaluation import restore_agent
 from .flags import as_flag
 from .script import Script
+from .threads import limit_jax_threads
 
 
 def respell(word: str, hint: Any) -> list[str]:
@@ -70,6 +71,7 @@ def run_command(script: Script, command_class: type, argv: Sequence[str] | None,
     try:
         command = parse_command(script, command_class, argv, description)
         args = command.training
+        limit_jax_threads(args, script.env_options(args))  # Not in `train`: a user's own program may need them all.
         if command.evaluate:
             folder = command.evaluate
             videos = folder / "videos" if args.capture_video else None

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import json
-import os
+import math
 import sys
 import warnings
 from typing import Any
 
 from .errors import explaining, require
 from .protocols import Args
+from .threads import usable_cores
 
 
 def import_envpool() -> Any:
@@ -25,9 +26,12 @@ def game_id(env_id: str) -> str:
     return env_id.removeprefix("ALE/").replace("NoFrameskip-v4", "-v5")
 
 
+def env_family(env_id: str) -> str | None:
+    return import_envpool().registration.registry.specs.get(env_id, [None])[0]
+
+
 def is_game(env_id: str) -> bool:
-    family, *_ = import_envpool().registration.registry.specs.get(game_id(env_id), [None])
-    return family == "envpool.atari"
+    return env_family(game_id(env_id)) == "envpool.atari"
 
 
 def env_options(args: Args) -> dict[str, Any]:
@@ -60,8 +64,9 @@ def make_pool(env_id: str, seeds: list[int], options: dict[str, Any], atari: boo
     threads = options.get("num_threads", 0)  # EnvPool would wait for ever on fewer than none.
     require(isinstance(threads, int) and threads >= 0, "num_threads in --env-kwargs must be 0 or more.", "env_kwargs")
     require("batch_size" not in options, "Every env steps each time: drop batch_size from --env-kwargs.", "env_kwargs")
-    if sys.platform == "linux":  # EnvPool counts the machine's cores, not the job's, and a waiting thread spins.
-        options = {"num_threads": min(len(seeds), len(os.sched_getaffinity(0)))} | options
+    # EnvPool counts the machine's cores, not the job's, and a waiting thread spins. The lightest envs need few.
+    light = env_family(env_id) in ("envpool.classic_control", "envpool.toy_text")
+    options = {"num_threads": min(math.ceil(len(seeds) / (256 if light else 1)), usable_cores())} | options
     warnings.filterwarnings("ignore", ".*Box (low|high)'s precision lowered")  # EnvPool's spaces set this off.
 
     require(atari or not is_game(env_id), f"This script can't play {env_id}.{atari_hint(env_id)}", "env_id")

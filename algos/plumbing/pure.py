@@ -119,9 +119,14 @@ class PureEnvs(contextlib.ExitStack):
             return actions.astype(np.int32)
         return (self.center + self.scale * actions.reshape(-1, *bounds.low.shape)).clip(*bounds)
 
-    def start(self, key: Array) -> EnvState:
-        """Every env at the start of an episode."""
-        worlds, observations = jax.vmap(self.env.reset)(jax.random.split(key, self.count))
+    def split(self, key: Array, count: int, steps: int) -> tuple[Array, Array]:
+        """`count` keys, and those for `steps` calls of `advance`. Every further split would be slow to compile."""
+        keys = jax.random.split(key, count + steps * 2 * self.count)
+        return keys[:count], keys[count:].reshape(steps, 2, self.count, -1)
+
+    def start(self, keys: Array) -> EnvState:
+        """Every env at the start of an episode, each from a key of its own."""
+        worlds, observations = jax.vmap(self.env.reset)(keys)
         # An array that was made from a Python number has a weak type, for which a program is compiled again.
         worlds = jax.tree.map(lambda array: array.astype(array.dtype), worlds)
         sums = jnp.zeros((self.count, 1 + len(self.args.log_info)), np.float32)
@@ -134,9 +139,9 @@ class PureEnvs(contextlib.ExitStack):
             require(getattr(info[key], "size", 0) == self.count, f"--log-info {key} must be a number or a boolean.")
         return jnp.stack([rewards, *(info[key].ravel() for key in self.args.log_info)], -1, dtype=np.float32)
 
-    def step(self, state: EnvState, actions: Array, key: Array) -> tuple[EnvState, Transitions, EpisodeReport]:
+    def step(self, state: EnvState, actions: Array, keys: Array) -> tuple[EnvState, Transitions, EpisodeReport]:
         """A step of every env, with no reset."""
-        outcome = jax.vmap(self.env.step)(jax.random.split(key, self.count), state.worlds, self.legal(actions))
+        outcome = jax.vmap(self.env.step)(keys, state.worlds, self.legal(actions))
         rewards = outcome.reward.reshape(self.count).astype(np.float32)
         lengths = state.lengths + 1
         terminated = outcome.terminated.reshape(self.count).astype(bool)
@@ -150,13 +155,14 @@ class PureEnvs(contextlib.ExitStack):
         report = EpisodeReport(lengths * (terminated | truncated), sums, values[:, 1:])
         return EnvState(outcome.state, observations, lengths, sums), transitions, report
 
-    def advance(self, state: EnvState, actions: Array, key: Array) -> tuple[EnvState, Transitions, EpisodeReport]:
+    def advance(self, state: EnvState, actions: Array, keys: Array) -> tuple[EnvState, Transitions, EpisodeReport]:
         """Step every env, then reset those that ended."""
-        state, transitions, report = self.step(state, actions, jax.random.fold_in(key, 0))
+        step_keys, reset_keys = keys
+        state, transitions, report = self.step(state, actions, step_keys)
         ended = report.lengths > 0
 
         def restart(state: EnvState) -> EnvState:
-            return choose_rows(ended, self.start(jax.random.fold_in(key, 1)), state)
+            return choose_rows(ended, self.start(reset_keys), state)
 
         # A reset may cost as much as a step. Only a condition that all seeds share can skip it.
         state = jax.lax.cond(jax.lax.pmax(ended.any(), SEEDS_AXIS), restart, lambda state: state, state)

@@ -21,26 +21,29 @@ from .script import Script
 from .streams import derive_seeds
 
 
+def stream_keys(seed: int, stream: str, count: int) -> np.ndarray:
+    """JAX keys as plain integers, which a checkpoint can hold. (count, 2)."""
+    return np.array(derive_seeds(seed, stream, 2 * count), np.uint32).reshape(count, 2)
+
+
 def stream_key(seed: int, stream: str) -> np.ndarray:
-    """A JAX key as two plain integers, which a checkpoint can hold."""
-    return np.array(derive_seeds(seed, stream, 2), np.uint32)
+    return stream_keys(seed, stream, 1)[0]
 
 
 @functools.lru_cache(4)
 def evaluation_program(script: Script, args: Args, choose: Callable[..., Array]) -> tuple[Any, Any]:
-    """The envs, and a function from a learner and a key to the return of each env's first episode."""
+    """The envs, and a function from a learner and 1 + envs keys to the return of each env's first episode."""
     envs = script.envs_class(args, args.eval_episodes, "evaluation", args.eval_max_steps)
 
-    def play(learner: Learner, key: Array) -> Array:
+    def play(learner: Learner, keys: Array) -> Array:
         def step(carry: Any) -> Any:
             state, returns, playing, key = carry
-            key, step_key = jax.random.split(key)
-            state, _, report = envs.step(state, choose(learner, state.observations), step_key)
+            keys = jax.random.split(key, 1 + envs.count)
+            state, _, report = envs.step(state, choose(learner, state.observations), keys[1:])
             returns = jnp.where(playing, report.sums[:, 0], returns)
-            return state, returns, playing & (report.lengths == 0), key
+            return state, returns, playing & (report.lengths == 0), keys[0]
 
-        key, start_key = jax.random.split(key)
-        first = envs.start(start_key), jnp.zeros(envs.count, np.float32), jnp.ones(envs.count, bool), key
+        first = envs.start(keys[1:]), jnp.zeros(envs.count, np.float32), jnp.ones(envs.count, bool), keys[0]
         return jax.lax.while_loop(lambda carry: carry[2].any(), step, first)[1]
 
     return envs, jax.jit(play)
@@ -52,6 +55,6 @@ def play_episodes(script: Script, args: Args, agent: Any, videos: Path | None) -
     envs, play = evaluation_program(script, shared, agent.choose)
     fault = "The agent can't play the evaluation's env, which has other spaces than training's."
     require(envs.spaces == agent.spaces, fault, "eval_env_kwargs")
-    returns = np.asarray(play(agent.learner, stream_key(args.seed, "evaluation")))
+    returns = np.asarray(play(agent.learner, stream_keys(args.seed, "evaluation", 1 + envs.count)))
     require(all_finite(returns), "The env gave a reward that is not finite.")
     return returns.tolist()

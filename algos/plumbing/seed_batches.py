@@ -40,7 +40,7 @@ class SeedBatch:
         keys: Sequence[np.ndarray],
         room: int,
     ) -> None:
-        """`start` makes a seed's first state from its key. A call may last up to `room` iterations."""
+        """`start` makes a seed's first state from its keys. A call may last up to `room` iterations."""
         self.iterate = iterate
         self.seeds = len(keys)
         seeds_for_each = math.ceil(self.seeds / jax.local_device_count())
@@ -49,12 +49,14 @@ class SeedBatch:
         self.mesh = Mesh(np.array(devices), ("devices",))
         split = PartitionSpec("devices")
         self.sharding = NamedSharding(self.mesh, split)
-        self.states = jax.jit(jax.vmap(start), out_shardings=self.sharding)(self.stack(keys))
+        run_once = {"xla_backend_optimization_level": 0}
+        self.states = jax.jit(jax.vmap(start), out_shardings=self.sharding, compiler_options=run_once)(self.stack(keys))
 
         specs = split, split, split, PartitionSpec()
         sharded = jax.shard_map(self.repeat, mesh=self.mesh, in_specs=specs, out_specs=split, check_vma=False)
         learners, steps = self.stack([(learner, np.zeros(room, np.float32))] * self.seeds)
-        self.program = jax.jit(sharded, donate_argnums=1).lower(learners, self.states, steps, 1).compile()
+        lowered = jax.jit(sharded, donate_argnums=1).lower(learners, self.states, steps, 1)
+        self.program = lowered.compile({"xla_cpu_prefer_vector_width": 512})  # XLA leaves AVX-512 half unused.
 
     def stack(self, trees: Sequence[Any]) -> Any:
         """Every device needs as many seeds, so the last device may train copies, which are thrown away."""

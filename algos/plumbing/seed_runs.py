@@ -20,15 +20,16 @@ from .logger import Logger
 from .memory import require_memory
 from .protocols import Args
 from .pure import EpisodeReport
-from .pure_evaluation import stream_key
+from .pure_evaluation import stream_key, stream_keys
 from .run import ScriptRun
 from .run_folder import RunFolder
 from .script import Script
 from .seed_batches import SeedBatch, offer_cpu_devices
 from .signals import StopRequested, deferring_signals
-from .streams import usable_cores
+from .threads import usable_cores
 
 MOST_SEEDS = 256  # Each holds two files open, and many systems allow 1,024.
+MOST_TRANSITIONS = 2**22  # In a rollout. Shuffling packs an index and its random bits into 32.
 CALL_SECONDS = 0.5  # A compiled call lasts about this long, so that a stop is answered soon,
 CALL_STEPS = 2**16  # and has room to log this many of each seed's steps.
 
@@ -72,6 +73,8 @@ class ScriptRuns(contextlib.ExitStack):
         self.script = script
         self.args = args
         self.size = args.num_envs * args.num_steps  # Transitions in an iteration.
+        fault = f"A rollout has {self.size:,} transitions, and the limit is {MOST_TRANSITIONS:,}. Lower --num-steps."
+        require(self.size <= MOST_TRANSITIONS, fault, "num_steps", "num_envs")
         self.failures: list[str] = []
         self.group = RunFolder(script, args) if args.num_seeds > 1 else None
         self.runs: list[ScriptRun] = [] if self.group else [ScriptRun(script, args)]
@@ -98,7 +101,7 @@ class ScriptRuns(contextlib.ExitStack):
         """Give each seed a copy of the agent with a learner of its own, restore those, and open the logs."""
         row_bytes = 10 * envs.spaces.observation_size * np.dtype(envs.spaces.dtype).itemsize
         require_memory(row_bytes * self.size * len(self.steps), "A rollout of every seed", "num_steps")
-        keys = [stream_key(run.args.seed, f"training from {run.first_step}") for run in self.steps]
+        keys = [stream_keys(run.args.seed, f"training from {run.first_step}", envs.count) for run in self.steps]
         self.room = math.ceil(CALL_STEPS / self.size)
         # What is refused as the program is made has left nothing behind.
         self.batch = SeedBatch(functools.partial(agent.iterate, envs), agent.learner, envs.start, keys, self.room)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import random
 import sys
 from collections.abc import Iterator
@@ -47,11 +46,6 @@ def sparing_torch_settings() -> Iterator[None]:
             stack.callback(torch.set_num_threads, torch.get_num_threads())
             stack.callback(setattr, torch.backends.cudnn, "deterministic", torch.backends.cudnn.deterministic)
         yield
-
-
-def usable_cores() -> int:
-    """A job on a cluster, or a run in a sweep, may have only some of the machine's."""
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def times_due(frequency: int | None, previous_step: int, global_step: int) -> int:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import importlib
+import inspect
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +20,8 @@ from .streams import derive_seeds
 def set_up_torch(args: Args) -> torch.device:
     """Seed the first weights, and choose the device. All later noise comes from NumPy, as in the JAX twin."""
     torch.manual_seed(derive_seeds(args.seed, "weights")[0])
+    if args.capture_video:  # Loading the compiler after MuJoCo has drawn a frame would crash, as each has its own LLVM.
+        importlib.import_module("torch._dynamo")
     torch.set_num_threads(args.torch_threads)
     torch.backends.cudnn.deterministic = args.torch_deterministic
     return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
@@ -40,9 +44,21 @@ def to_device(arrays: Sequence[np.ndarray], device: torch.device) -> list[Tensor
     return views(staging.to(device, non_blocking=True))
 
 
+class QuickAdam(torch.optim.Adam):
+    """torch's own, less the wrappers that load its compiler. That takes as long as loading the rest of torch."""
+
+    add_param_group = inspect.unwrap(torch.optim.Adam.add_param_group)
+    state_dict = inspect.unwrap(torch.optim.Adam.state_dict)
+    load_state_dict = inspect.unwrap(torch.optim.Adam.load_state_dict)
+    plain_step = torch.no_grad()(inspect.unwrap(torch.optim.Adam.step))
+
+    def step(self, closure: Any = None) -> Any:
+        return super().step(closure) if torch.compiler.is_compiling() else self.plain_step(closure)
+
+
 def make_adam(network: nn.Module, learning_rate: float, epsilon: float = 1e-8) -> torch.optim.Adam:
     weights = list(network.parameters())
-    optimizer = torch.optim.Adam(weights, learning_rate, eps=epsilon, fused=True, capturable=weights[0].is_cuda)
+    optimizer = QuickAdam(weights, learning_rate, eps=epsilon, fused=True, capturable=weights[0].is_cuda)
     set_learning_rate(optimizer, learning_rate)
     return optimizer
 

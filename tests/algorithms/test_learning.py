@@ -18,13 +18,13 @@ def learned_value(script, **flags):
     """The value of 1 a step for ever, in episodes that time out after 5 steps."""
     if script.general:
         return script.values(script.trained("Loop", **patient(script, **flags)), STATES[:1])
-    # EnvPool and gymnax run no probe env. But MountainCar and Skiing charge 1 a step, and hardly change in five of them.
+    # These run no probe env. But MountainCar and Skiing charge 1 a step, and hardly change in five of them.
     flags |= {"env_id": "MountainCar-v0", "env_kwargs": {"max_episode_steps": 5}}
     if script.atari:
         flags |= {"env_id": "Skiing-v5", "env_kwargs": {"max_episode_steps": 5, "noop_max": 1}}
     agent = script.trained(**patient(script, **flags))
     with script.Envs(agent.args, 1, "test") as envs:
-        first = envs.start(np.zeros(2, np.uint32)) if script.pure else envs
+        first = envs.start(np.zeros((1, 2), np.uint32)) if script.pure else envs
         return -script.values(agent, first.observations)
 
 

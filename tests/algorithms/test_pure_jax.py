@@ -80,7 +80,9 @@ def test_actions_are_drawn_with_the_policys_chances(name):
     epsilons = [np.full(80, 0.4)] if script.algorithm == "pqn" else []
 
     def collect(key):
-        return agent.collect(envs, agent.learner | {"network": weights}, envs.start(key), *epsilons, key)[1][0].actions
+        start_keys, keys = envs.split(key, 50, 80)
+        learner = agent.learner | {"network": weights}
+        return agent.collect(envs, learner, envs.start(start_keys), *epsilons, key, keys)[1][0].actions
 
     (actions,) = np.asarray(jax.jit(jax.vmap(collect, axis_name=script.SEEDS_AXIS))(np.ones((1, 2), np.uint32)))
     assert actions.mean() == pytest.approx(0.8, abs=0.02)

@@ -27,8 +27,8 @@ def play(envs, actions):
 
     @functools.partial(jax.vmap, axis_name=PURE.SEEDS_AXIS)
     def rollout(key):
-        inputs = np.array(actions)[:, None], jax.random.split(key, len(actions))
-        return jax.lax.scan(step, envs.start(key), inputs)[1]
+        start_keys, keys = envs.split(key, 1, len(actions))
+        return jax.lax.scan(step, envs.start(start_keys), (np.array(actions)[:, None], keys))[1]
 
     return jax.tree.map(lambda array: np.asarray(array)[0, :, 0], jax.jit(rollout)(np.ones((1, 2), np.uint32)))
 
@@ -145,7 +145,8 @@ def test_playgrounds_cartpole_trains():
         (PURE, {"log_info": ("pair",)}, "--log-info pair must be a number"),
         (PURE, {"capture_video": True, "eval_episodes": 1}, "can't film"),
         (PURE, {"num_seeds": 257}, "limit is 256"),
-        (PURE, {"num_steps": 10**12}, "A rollout of every seed needs"),
+        (PURE, {"num_steps": 10**12}, "limit is 4,194,304"),
+        (PURE, {"env_id": "Pong-misc", "num_steps": 2**20, "num_seeds": 256}, "A rollout of every seed needs"),
         (Script("pqn_pure_jax"), {"env_id": "jax_envs:Echo"}, "continuous. Use ppo_pure_jax.py"),
     ],
 )

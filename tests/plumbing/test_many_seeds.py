@@ -116,7 +116,7 @@ def test_a_finished_group_is_left_alone_and_other_flags_are_refused(whole):
     for flags, cause in ({"num_seeds": 1}, "has --num-seeds 3"), ({"seed": 6}, "has --seed 5"):
         with pytest.raises(PURE.RunError, match=cause):
             PURE.run(**COUNT | flags, run_dir=str(whole))
-    with pytest.raises(SystemExit, match="holds several seeds. Name the folder of one"):
+    with pytest.raises(SystemExit, match=r"holds several seeds\. Name the folder of one"):
         PURE.main(["--evaluate", str(whole)])
     assert contents(whole) == before
 

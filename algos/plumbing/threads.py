@@ -1,0 +1,25 @@
+"""How much of the machine a run takes."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from .protocols import Args
+
+
+def usable_cores() -> int:
+    """A job on a cluster, or a run in a sweep, may have only some of the machine's."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+def limit_jax_threads(args: Args, env_options: dict[str, Any]) -> None:
+    """Handing a small layer's work to other threads costs more than it saves. JAX reads this once, as it starts."""
+    convolves = getattr(args, "encoder", "mlp") != "mlp" or "episodic_life" in env_options  # Games have that option.
+    rollout_size = args.num_envs * getattr(args, "num_steps", 1)
+    batch_size = getattr(args, "batch_size", None) or rollout_size // getattr(args, "num_minibatches", 1)
+    width = max(getattr(args, "hidden_sizes", None) or [1])
+    small = not convolves and args.env_backend != "playground" and batch_size * width**2 <= 256**3
+    if small and "jax" in sys.modules and "NPROC" not in os.environ:
+        os.environ.setdefault("PJRT_NPROC", "1")
