@@ -369,10 +369,12 @@ class Agent:
         """`minibatches` holds indices, (epochs, minibatches, size). Epochs past --target-kl are thrown away."""
         limit = self.args.target_kl
 
-        def epoch(carry: tuple[Learner, Array], indices: Array) -> Any:
+        def step(learner: Learner, indices: Array) -> tuple[Learner, dict[str, Array]]:
+            return self.descend(learning_rate, learner, Samples(*(field[indices] for field in samples)))
+
+        def epoch(carry: tuple[Learner, Array], rows: Array) -> Any:
             learner, going = carry
-            batches = Samples(*(field[indices] for field in samples))
-            trained, history = jax.lax.scan(functools.partial(self.descend, learning_rate), learner, batches)
+            trained, history = jax.lax.scan(step, learner, rows)
             metrics = {tag: values.mean() for tag, values in history.items()}
             if limit is None:
                 return (trained, going), (metrics, going)
@@ -399,10 +401,12 @@ class Agent:
         return learner, state, metrics | {"charts/learning_rate": learning_rate}, report
 
     def state(self) -> dict[str, Any]:
-        return {"learner": export_learner(self)}
+        learner = export_learner(self)
+        del learner["sums"]  # A resumed run starts new episodes.
+        return {"learner": learner}
 
     def load(self, state: dict[str, Any]) -> None:
-        import_learner(self, state["learner"] | {"sums": np.zeros(self.args.num_envs, np.float32)})  # New episodes.
+        import_learner(self, state["learner"] | {"sums": np.zeros(self.args.num_envs, np.float32)})
 
 
 # ---- Training ----
@@ -426,7 +430,7 @@ def train(args: Args) -> dict[str, Any]:
         return runs.finish()
 
 
-# ---- Plumbing for jax, pure: written by plainrl 0.2.0, checksum 406557bae8 ----
+# ---- Plumbing for jax, pure: written by plainrl 0.2.0, checksum c7a563de99 ----
 
 import collections
 import contextlib
@@ -835,6 +839,7 @@ class GymnaxEnv:
     def registered(self, env_id: str) -> Any:
         with explaining("gymnax's envs need: pip install gymnax==0.0.9", ImportError):
             import gymnax
+        warnings.filterwarnings("ignore", "scatter inputs have incompatible types")  # Its MinAtar sets this off.
         fault = f"gymnax has no {env_id}. Check --env-id and --env-backend. It has {', '.join(gymnax.registered_envs)}."
         require(env_id in gymnax.registered_envs, fault, "env_id")
         with explaining(f"gymnax can't make {env_id}.", NotImplementedError, OSError, flags=("env_id",)):
@@ -1908,6 +1913,13 @@ def play_episodes(script: Script, args: Args, agent: Any, videos: Path | None) -
     return returns.tolist()
 
 
+CPU_OPTIONS: dict[str, Any] = {
+    "xla_cpu_prefer_vector_width": 512,  # XLA would leave AVX-512 half unused.
+    # Its library is fast at matrix products alone, and slow when it takes in the sums around them.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+}
+
+
 def offer_cpu_devices(count: int) -> None:
     """JAX takes all cores for one device, where small programs use only one. A user's own choice stands."""
     chosen = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
@@ -1933,8 +1945,9 @@ class SeedBatch:
         """`start` makes a seed's first state from its keys. A call may last up to `room` iterations."""
         self.iterate = iterate
         self.seeds = len(keys)
-        seeds_for_each = math.ceil(self.seeds / jax.local_device_count())
-        devices = jax.local_devices()[: math.ceil(self.seeds / seeds_for_each)]
+        offered = jax.local_devices(backend=jax.tree.leaves(learner)[0].device.platform)
+        seeds_for_each = math.ceil(self.seeds / len(offered))
+        devices = offered[: math.ceil(self.seeds / seeds_for_each)]
         self.padding = seeds_for_each * len(devices) - self.seeds
         self.mesh = Mesh(np.array(devices), ("devices",))
         split = PartitionSpec("devices")
@@ -1946,7 +1959,10 @@ class SeedBatch:
         sharded = jax.shard_map(self.repeat, mesh=self.mesh, in_specs=specs, out_specs=split, check_vma=False)
         learners, steps = self.stack([(learner, np.zeros(room, np.float32))] * self.seeds)
         lowered = jax.jit(sharded, donate_argnums=1).lower(learners, self.states, steps, 1)
-        self.program = lowered.compile({"xla_cpu_prefer_vector_width": 512})  # XLA leaves AVX-512 half unused.
+        try:
+            self.program = lowered.compile(CPU_OPTIONS)
+        except jax.errors.JaxRuntimeError:  # XLA's options come and go.
+            self.program = lowered.compile()
 
     def stack(self, trees: Sequence[Any]) -> Any:
         """Every device needs as many seeds, so the last device may train copies, which are thrown away."""

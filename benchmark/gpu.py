@@ -36,7 +36,7 @@ def entrants_for(name: str) -> dict[str, dict[str, Any]]:
         name: work | {"name": name},
         f"{name} --compile": work | {"name": name, "compile": True},
     }
-    for twin in (f"{name}_jax", f"{name}_xla_jax"):
+    for twin in (f"{name}_jax", f"{name}_xla_jax", f"{name}_pure_jax"):
         if (ROOT / "algos" / f"{twin}.py").exists():
             entrants[twin] = work | {"name": twin}
     return entrants

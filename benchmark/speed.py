@@ -1,8 +1,9 @@
-"""Time plainrl's scripts and their peers on the same work, taking turns on the same cores. Linux only.
+"""Time whole commands of plainrl's scripts and their peers on the same work, taking turns. Linux only.
 
     python benchmark/speed.py ppo-cartpole --repeats 3
 
-The cases are in speed.toml. The peers need uv, which installs them on first use.
+The cases are in speed.toml. The peers need uv, which installs them on first use. steady.py gives closer ratios of
+steady rates, in less time.
 """
 
 import dataclasses
@@ -39,6 +40,7 @@ class Options:
     cases: tyro.conf.Positional[tuple[str, ...]] = tuple(CASES)  # Tables of speed.toml
     only: tuple[str, ...] = ()  # Time these scripts and peers alone
     repeats: int = 3  # Turns that each entrant takes
+    unpinned: bool = False  # Leave every entrant all the cores
 
 
 class Timing(NamedTuple):
@@ -74,22 +76,27 @@ def run_measured(name: str, words: list[str], variables: dict[str, str]) -> tupl
     return output, seconds, usage.ru_maxrss / 1024
 
 
-def time_once(algorithm: str, name: str, cores: int | None = 1, **flags: Any) -> Timing:
-    """`cores` confines the process to that many cores and hides every GPU. None does neither."""
-    allowed_cores = sorted(os.sched_getaffinity(0))
-    variables = dict(os.environ)
-    if cores:
-        allowed_cores = allowed_cores[-cores:]
-        variables |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": str(cores)}
-    pinning = ["taskset", "--cpu-list", ",".join(map(str, allowed_cores))]
+def confined(cores: int | None) -> tuple[list[str], dict[str, str]]:
+    """The words before a command, and its environment, that give it that many cores and no GPU. None does neither."""
+    if not cores:
+        return [], dict(os.environ)
+    allowed_cores = sorted(os.sched_getaffinity(0))[-cores:]
+    variables = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": str(cores)}
+    return ["taskset", "--cpu-list", ",".join(map(str, allowed_cores))], variables
 
+
+def time_once(algorithm: str, name: str, cores: int | None = 1, cache: str | None = None, **flags: Any) -> Timing:
+    """`cache` is "empty" for a script's first run on a machine, with nothing compiled. Otherwise it is the user's."""
+    pinning, variables = confined(cores)
     with tempfile.TemporaryDirectory() as folder:
+        if cache == "empty":
+            variables["XDG_CACHE_HOME"] = folder
         words = pinning + command(name, algorithm, flags, folder)
         output, seconds, peak_megabytes = run_measured(name, words, variables)
-        saved = Path(folder, "result.json")
-        # A script saves its result, and a peer prints it last.
-        result_json = saved.read_text() if saved.exists() else output.splitlines()[-1]
-    result = json.loads(result_json)
+        # A script saves a result for each seed, and a peer prints its own last.
+        texts = [path.read_text() for path in Path(folder).rglob("result.json")] or output.splitlines()[-1:]
+    results = [json.loads(text) for text in texts]
+    result = results[0] | {key: sum(one[key] for one in results) for key in ("global_step", "sps")}
 
     steady_steps = result["global_step"] - flags.get("learning_starts", 0)
     start_up = seconds - steady_steps / result["sps"]
@@ -110,9 +117,9 @@ def table_row(label: str, turns: list[Timing], baseline_rates: dict[str, float])
         row[f"x {baseline}"] = f"{median.steps_per_second / rate:.2f}"
     row["Start-up, s"] = f"{median.start_up:.1f}"
     row["Peak MB"] = f"{median.peak_megabytes:,.0f}"
+    seconds = [turn.seconds for turn in turns]
+    row["Whole command, s"] = f"{median.seconds:.1f} ({min(seconds):.1f}-{max(seconds):.1f})"
     if not math.isnan(median.eval_return):
-        seconds = [turn.seconds for turn in turns]
-        row["Whole command, s"] = f"{median.seconds:.1f} ({min(seconds):.1f}-{max(seconds):.1f})"
         row["Evaluations"] = ", ".join(f"{turn.eval_return:.0f}" for turn in turns)
     return row
 
@@ -145,16 +152,22 @@ def choose_entrants(case: dict[str, Any], only: Sequence[str]) -> dict[str, dict
     return entrants
 
 
-def main() -> None:
-    options = tyro.cli(Options, description=__doc__)
-    unknown = set(options.cases) - CASES.keys()
+def require_cases(titles: Sequence[str]) -> None:
+    unknown = set(titles) - CASES.keys()
     if unknown:
         sys.exit(f"No such case: {', '.join(unknown)}. Choose from {', '.join(CASES)}.")
+
+
+def main() -> None:
+    options = tyro.cli(Options, description=__doc__)
+    require_cases(options.cases)
     if options.repeats < 1:
         sys.exit("--repeats must be 1 or more.")
     for title in options.cases:
         case = CASES[title]
         entrants = choose_entrants(case, options.only)
+        if options.unpinned:
+            entrants = {label: entrant | {"cores": None} for label, entrant in entrants.items()}
         if entrants:
             race(title, entrants, case.get("baselines", ["sb3", "sbx"]), options.repeats)
 

@@ -36,6 +36,15 @@ def pytest_configure(config):
     os.environ["WANDB_ERROR_REPORTING"] = "false"
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("heavy"):
+            script = item.callspec.params["script"]
+            if script.jax or script.atari:
+                item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -9,6 +9,7 @@ import inspect
 import json
 import math
 import sys
+import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -83,6 +84,7 @@ class GymnaxEnv:
     def registered(self, env_id: str) -> Any:
         with explaining("gymnax's envs need: pip install gymnax==0.0.9", ImportError):
             import gymnax
+        warnings.filterwarnings("ignore", "scatter inputs have incompatible types")  # Its MinAtar sets this off.
         fault = f"gymnax has no {env_id}. Check --env-id and --env-backend. It has {', '.join(gymnax.registered_envs)}."
         require(env_id in gymnax.registered_envs, fault, "env_id")
         with explaining(f"gymnax can't make {env_id}.", NotImplementedError, OSError, flags=("env_id",)):

@@ -17,6 +17,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from .jax_support import Learner
 from .pure import SEEDS_AXIS, EnvState
 
+CPU_OPTIONS: dict[str, Any] = {
+    "xla_cpu_prefer_vector_width": 512,  # XLA would leave AVX-512 half unused.
+    # Its library is fast at matrix products alone, and slow when it takes in the sums around them.
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+}
+
 
 def offer_cpu_devices(count: int) -> None:
     """JAX takes all cores for one device, where small programs use only one. A user's own choice stands."""
@@ -43,8 +49,9 @@ class SeedBatch:
         """`start` makes a seed's first state from its keys. A call may last up to `room` iterations."""
         self.iterate = iterate
         self.seeds = len(keys)
-        seeds_for_each = math.ceil(self.seeds / jax.local_device_count())
-        devices = jax.local_devices()[: math.ceil(self.seeds / seeds_for_each)]
+        offered = jax.local_devices(backend=jax.tree.leaves(learner)[0].device.platform)
+        seeds_for_each = math.ceil(self.seeds / len(offered))
+        devices = offered[: math.ceil(self.seeds / seeds_for_each)]
         self.padding = seeds_for_each * len(devices) - self.seeds
         self.mesh = Mesh(np.array(devices), ("devices",))
         split = PartitionSpec("devices")
@@ -56,7 +63,10 @@ class SeedBatch:
         sharded = jax.shard_map(self.repeat, mesh=self.mesh, in_specs=specs, out_specs=split, check_vma=False)
         learners, steps = self.stack([(learner, np.zeros(room, np.float32))] * self.seeds)
         lowered = jax.jit(sharded, donate_argnums=1).lower(learners, self.states, steps, 1)
-        self.program = lowered.compile({"xla_cpu_prefer_vector_width": 512})  # XLA leaves AVX-512 half unused.
+        try:
+            self.program = lowered.compile(CPU_OPTIONS)
+        except jax.errors.JaxRuntimeError:  # XLA's options come and go.
+            self.program = lowered.compile()
 
     def stack(self, trees: Sequence[Any]) -> Any:
         """Every device needs as many seeds, so the last device may train copies, which are thrown away."""

@@ -13,6 +13,7 @@ Its actor and critic share one LSTM, as ours do. The critic's gradient stops sho
     uv run --script benchmark/peers/recurrent_ppo.py sb3-contrib ppo_lstm '{"env_id": "CartPole-v1", ...}'
 """
 
+import importlib
 import json
 import sys
 import time
@@ -46,6 +47,11 @@ def main() -> None:
         },
     )
     model.learn(rollout_size)  # As in charts/SPS, the first update counts as start-up.
+    if flags.get("turns"):
+        turns = importlib.import_module("turns").Turns()
+        while True:
+            model.learn(rollout_size, reset_num_timesteps=False)
+            turns.reached(model.num_timesteps)
     started = time.perf_counter()
     model.learn(flags["total_timesteps"] - rollout_size, reset_num_timesteps=False)
     rate = (model.num_timesteps - rollout_size) / (time.perf_counter() - started)

@@ -7,11 +7,13 @@
 # ///
 """Train Rejax's PPO on the work that plainrl's flags describe, and print its steps/s.
 
-Its env is rewritten in JAX and it logs nothing, so it is a reference for what one compiled program can reach.
+Its envs are gymnax's, and it logs nothing. With `num_seeds`, the seeds are trained under `vmap`.
 
     uv run --script benchmark/peers/rejax_ppo.py rejax ppo '{"env_id": "CartPole-v1", ...}'
 """
 
+import importlib
+import itertools
 import json
 import sys
 import time
@@ -22,7 +24,11 @@ import rejax
 
 def main() -> None:
     flags = json.loads(sys.argv[3])
+    seeds = flags.get("num_seeds", 1)
     steps = flags["total_timesteps"]
+    if flags.get("turns"):  # Whole rollouts, and about as many in a call as in one of ours.
+        rollout_size = flags["num_envs"] * flags["num_steps"]
+        steps = rollout_size * max(1, 2**15 // seeds // rollout_size)
     learner = rejax.PPO.create(
         env=flags["env_id"],
         total_timesteps=steps,
@@ -36,11 +42,22 @@ def main() -> None:
         ent_coef=flags["ent_coef"],
     )
     learner = learner.replace(eval_callback=lambda *_: ())  # Only training is timed.
+    each_seed = jax.vmap if seeds > 1 else lambda function: function
     key = jax.random.PRNGKey(flags["seed"])
-    train = jax.jit(learner.train).lower(key).compile()
+    keys = jax.random.split(key, seeds) if seeds > 1 else key
+
+    if flags.get("turns"):
+        turns = importlib.import_module("turns").Turns()
+        state = jax.jit(each_seed(learner.init_state))(keys)
+        go_on = jax.jit(each_seed(lambda state: learner.train(train_state=state)[0]))
+        for calls in itertools.count(1):
+            state = jax.block_until_ready(go_on(state))
+            turns.reached(calls * steps * seeds)
+
+    train = jax.jit(each_seed(learner.train)).lower(keys).compile()
     started = time.perf_counter()
-    jax.block_until_ready(train(key))
-    print(json.dumps({"global_step": steps, "sps": steps / (time.perf_counter() - started)}))
+    jax.block_until_ready(train(keys))
+    print(json.dumps({"global_step": steps * seeds, "sps": steps * seeds / (time.perf_counter() - started)}))
 
 
 if __name__ == "__main__":

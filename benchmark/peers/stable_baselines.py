@@ -41,6 +41,7 @@ DEFAULTS = {
     "eval_episodes": 0,
     "norm_obs": False,
     "zoo_schedules": False,
+    "turns": False,
 }
 LIBRARIES = {"sb3": "stable_baselines3", "sbx": "sbx"}
 CLIP_RANGE = 0.2
@@ -50,10 +51,13 @@ class Stopwatch(BaseCallback):
     """Starts after the first updates, as charts/SPS does, so that start-up and compilation are left out."""
 
     start: tuple[int, float] | None = None
+    turns: Any = None
 
     def _on_rollout_start(self) -> None:
         if not self.start and self.model._n_updates > 1:
             self.start = self.model.num_timesteps, time.perf_counter()
+        if self.start and self.turns:
+            self.turns.reached(self.model.num_timesteps)
 
     def _on_step(self) -> bool:
         return True
@@ -129,6 +133,8 @@ def main() -> None:
     envs = make_envs(flags)
     model = make_model(library, algorithm, flags, envs)
     stopwatch = Stopwatch()
+    if flags.turns:
+        stopwatch.turns = importlib.import_module("turns").Turns()
     model.learn(flags.total_timesteps, stopwatch)
     result = {"global_step": model.num_timesteps, "sps": stopwatch.steps_per_second()}
     if flags.eval_episodes:

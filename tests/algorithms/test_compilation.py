@@ -70,6 +70,7 @@ def test_compile_changes_no_number_and_follows_the_schedule_without_recompiling(
         if script.jax and not script.pure  # Those call a program that was compiled ahead, which can't compile again.
     ],
 )
+@pytest.mark.slow
 def test_jax_compiles_once_donates_its_state_and_transfers_once_a_batch(script, monkeypatch, caplog):
     jax, update, transfers = script.module.jax, script.Agent.update, []
 

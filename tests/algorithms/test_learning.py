@@ -29,12 +29,14 @@ def learned_value(script, **flags):
 
 
 @for_scripts(lambda script: not (script.atari and script.jax))  # Those are slow on a CPU, and equal their twins.
+@pytest.mark.heavy
 def test_a_time_limit_is_no_ending_and_a_reset_is_no_step(script):
     # Taking the limit for an ending gives under 3.7. Learning from the reset step gives 8.33.
     assert_allclose(learned_value(script), 10, atol=0.4 if script.atari else 0.3)
 
 
 @for_scripts(lambda script: script.general and not script.recurrent)
+@pytest.mark.heavy
 def test_the_bootstrap_is_from_the_final_observation(script):
     # Bootstrapping from the next episode's first observation gives -1.29 for the first state.
     agent = script.trained("Fork", **patient(script))

@@ -5,6 +5,7 @@ from numpy.testing import assert_equal
 
 
 @for_scripts(lambda script: not script.jax or script.name in ("sac_jax", "ppo_xla_jax"))
+@pytest.mark.heavy
 def test_the_same_seed_gives_the_same_numbers_however_often_it_is_evaluated(script):
     flags = {"total_timesteps": 128, "eval_max_steps": 20}
     plain = script.run(**flags)["run_dir"]

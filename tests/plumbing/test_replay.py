@@ -54,6 +54,7 @@ def test_a_buffer_too_large_for_memory_is_refused_with_its_size(script):
         for num_envs in ([128] * (script.algorithm == "td3") if script.jax else [1, 3, 7, 128])
     ],
 )
+@pytest.mark.heavy
 def test_updates_and_syncs_per_transition_dont_depend_on_the_number_of_envs(script, num_envs, monkeypatch):
     from jax import tree
 

@@ -26,6 +26,7 @@ from numpy.testing import assert_equal
 
 
 @general_scripts
+@pytest.mark.heavy
 def test_a_run_stopped_twice_equals_an_unbroken_one(script):
     # Walk's episodes end at every checkpoint, so nothing at all may differ: schedules, weights, replay or curves.
     flags = {"total_timesteps": 384, "checkpoint_frequency": 64, **script.known({"buffer_size": 100})}

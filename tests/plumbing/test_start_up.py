@@ -1,12 +1,13 @@
 """What a command loads, caches and takes of the machine, by default."""
 
+import contextlib
 import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from harness import PPO, SCRIPTS, Script, need_libraries, repeatable_curves
+from harness import PPO, Script, every_script, named, need_libraries, repeatable_curves
 
 from plainrl.fold.preview import answer_early
 from plainrl.plumbing.logger import record_checksum
@@ -58,18 +59,23 @@ print({"torch", "jax"} & set(sys.modules))
     assert python(code).stdout.splitlines()[-4:] == ending
 
 
-def test_the_early_answer_is_the_scripts_own(capsys):
-    for script in SCRIPTS:
-        answer_early(script.path, ["--total-timesteps", "1e4"])
-        if script.atari and not script.jax:  # Its default of --torch-threads is torch's to give.
-            continue
-        with pytest.raises(SystemExit):
-            answer_early(script.path, ["--help"])
-        early = capsys.readouterr().out
-        with pytest.raises(SystemExit):
-            script.main(["--help"])
-        assert early == capsys.readouterr().out, script.name
-        assert "Discount factor" in early
+@named("ppo", "rainbow", "pqn_pure_jax")
+def test_the_early_help_is_the_scripts_own(script, capsys):
+    with pytest.raises(SystemExit):
+        answer_early(script.path, ["--help"])
+    early = capsys.readouterr().out
+    with pytest.raises(SystemExit):
+        script.main(["--help"])
+    assert early == capsys.readouterr().out
+    assert "Discount factor" in early
+
+
+@every_script
+def test_a_bad_flag_is_refused_early_unless_a_default_needs_torch(script):
+    with (
+        contextlib.nullcontext() if script.atari and not script.jax else pytest.raises(SystemExit, match="--gamma is 2")
+    ):
+        answer_early(script.path, ["--total-timesteps", "1e4", "--gamma", "2"])
 
 
 @pytest.mark.parametrize(

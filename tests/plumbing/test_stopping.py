@@ -299,6 +299,7 @@ def test_a_full_disk_is_one_line_and_leaves_the_last_checkpoint(file):
     assert repeatable_curves("run") == repeatable_curves(PPO.run("Walk")["run_dir"])
 
 
+@pytest.mark.slow
 def test_a_few_rounds_of_the_soak():
     # This seed has each of the three signals in training, and one stop in start-up.
     words = [sys.executable, ROOT / "tests/soak.py", "--stops", "4", "--seed", "4", "--kinds", "dqn"]

@@ -26,6 +26,7 @@ def test_the_agent_learns_through_the_wrappers_and_the_logs_have_the_envs_own_re
     assert result["eval_returns"] == [5, 5]
 
 
+@pytest.mark.slow
 def test_wrappers_keys_and_masks_work_in_workers():
     wrappers = (*TIMES_THEN_PLUS, 'gymnasium.wrappers:TimeAwareObservation={"flatten": false}')
     flags = lab("Menu", max_episode_steps=9) | {"env_wrappers": wrappers, "obs_keys": ("time",), "action_mask": True}

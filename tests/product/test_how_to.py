@@ -1,4 +1,4 @@
-"""Follows docs/changing.md and docs/envs.md as a reader would."""
+"""Follows the manual's how-tos as a reader would."""
 
 import csv
 import re
@@ -27,8 +27,9 @@ def apply(diff, path):
     path.write_text(path.read_text().replace(old, new))
 
 
-def follow(page):
+def follow(page, heading=""):
     text = (ROOT / "docs" / page).read_text("utf-8")
+    text = text[text.index(heading) :]
     for name, language, block in re.findall(r"(?:Save this as `(\S+)`.*?)?```(\w+)\n(.*?)```", text, re.DOTALL):
         if name:  # One seed of the three, for CI's sake.
             Path(name).write_text(block.replace("seeds = [1, 2, 3]", "seeds = [1]"))
@@ -46,6 +47,11 @@ def test_the_page_on_envs_trains_on_an_image_with_a_mask_and_within_a_constraint
     assert cartpole["charts/episodic_return"] == cartpole["charts/episodic_length"]  # Not a tenth of it.
     assert heights(thrust["eval/episodic_return"]) == pytest.approx(1, abs=0.01)
     assert max(heights(thrust["info/moved"])) > 0.1
+
+
+def test_the_page_on_envs_in_jax_finds_the_shortest_walk(capsys):
+    follow("pure-jax.md", "### Your own")
+    assert capsys.readouterr().out.startswith("eval_return=-5.0 ")
 
 
 def test_the_how_to_gives_its_curves_its_network_and_its_report():
