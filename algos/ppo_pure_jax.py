@@ -396,7 +396,8 @@ class Agent:
         learner, rollout = self.rescale(learner | {"key": key}, rollout)
         samples = self.prepare(learner["network"], rollout)
         minibatches = draw_minibatches(order_key, len(samples.values), args.update_epochs, args.num_minibatches)
-        learning_rate = args.learning_rate * (1 - args.anneal_lr * global_step / float(args.total_timesteps))
+        remaining = 1 - global_step / float(args.total_timesteps)  # As an integer, it might not fit in 32 bits.
+        learning_rate = args.learning_rate * jnp.where(args.anneal_lr, remaining, 1)
         learner, metrics = self.update(learner, samples, minibatches, learning_rate)
         return learner, state, metrics | {"charts/learning_rate": learning_rate}, report
 
@@ -430,7 +431,7 @@ def train(args: Args) -> dict[str, Any]:
         return runs.finish()
 
 
-# ---- Plumbing for jax, pure: written by plainrl 0.2.0, checksum c7a563de99 ----
+# ---- Plumbing for jax, pure: written by plainrl 0.2.0, checksum 31ee325d4e ----
 
 import collections
 import contextlib
@@ -629,12 +630,13 @@ def usable_cores() -> int:
 
 def limit_jax_threads(args: Args, env_options: dict[str, Any]) -> None:
     """Handing a small layer's work to other threads costs more than it saves. JAX reads this once, as it starts."""
+    if "jax" not in sys.modules or "NPROC" in os.environ:
+        return
     convolves = getattr(args, "encoder", "mlp") != "mlp" or "episodic_life" in env_options  # Games have that option.
     rollout_size = args.num_envs * getattr(args, "num_steps", 1)
     batch_size = getattr(args, "batch_size", None) or rollout_size // getattr(args, "num_minibatches", 1)
-    width = max(getattr(args, "hidden_sizes", None) or [1])
-    small = not convolves and args.env_backend != "playground" and batch_size * width**2 <= 256**3
-    if small and "jax" in sys.modules and "NPROC" not in os.environ:
+    width = int(np.max(getattr(args, "hidden_sizes", None) or 1))
+    if not convolves and args.env_backend != "playground" and batch_size * width**2 <= 256**3:
         os.environ.setdefault("PJRT_NPROC", "1")
 
 
@@ -651,7 +653,7 @@ def cache_compiled_programs() -> None:
     """Keep them for later runs, in the user's cache folder unless JAX has been given another."""
     # A folder that is read-only, full or damaged costs only the time to compile.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(platformdirs.user_cache_path("plainrl") / "jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         jax.config.update("jax_compilation_cache_max_size", 2**28)  # With a limit, JAX also locks the folder.
@@ -842,6 +844,7 @@ class GymnaxEnv:
         warnings.filterwarnings("ignore", "scatter inputs have incompatible types")  # Its MinAtar sets this off.
         fault = f"gymnax has no {env_id}. Check --env-id and --env-backend. It has {', '.join(gymnax.registered_envs)}."
         require(env_id in gymnax.registered_envs, fault, "env_id")
+        require(env_id != "SimpleBandit-bsuite", f"gymnax 0.0.9 can't step {env_id}. Use another env.", "env_id")
         with explaining(f"gymnax can't make {env_id}.", NotImplementedError, OSError, flags=("env_id",)):
             return type(gymnax.make(env_id)[0])
 
@@ -852,20 +855,20 @@ class GymnaxEnv:
     def step(self, key: Array, state: Any, action: Array) -> Outcome:
         """gymnax's own `step` hides the final observation, and its `done` doesn't tell a time limit from an ending.
 
-        An ending is what would have been done with no limit too. The compiler merges the two steps' shared work.
+        An ending is what would have been done with a later limit too. The compiler merges the two steps' shared work.
         """
         observation, following, reward, done, info = self.env.step_env(key, state, action, self.parameters)
         terminated = done
         if self.has_limit:
-            unlimited = dataclasses.replace(self.parameters, max_steps_in_episode=np.iinfo(np.int32).max)
-            terminated = done & self.env.step_env(key, state, action, unlimited)[3]
+            later = dataclasses.replace(self.parameters, max_steps_in_episode=self.parameters.max_steps_in_episode + 1)
+            terminated = done & self.env.step_env(key, state, action, later)[3]
         return Outcome(following, observation, reward, terminated, done != terminated, info)
 
 
 class PlaygroundEnv:
     """The options are laid over the env's config."""
 
-    observation_space = None
+    observation_space: Any = None
 
     def __init__(self, env_id: str, options: dict[str, Any]) -> None:
         limit = options.pop("max_episode_steps", None)
@@ -925,7 +928,7 @@ class EpisodeReport(NamedTuple):
 def flatten_parts(space: Any, observation: Any, keys: tuple[str, ...] = ()) -> Array:
     """One observation as a row of float32. A dict's parts go in the order of their names."""
     if isinstance(observation, Mapping | tuple):
-        names = sorted(keys or observation) if isinstance(observation, Mapping) else range(len(observation))
+        names: Any = sorted(keys or observation) if isinstance(observation, Mapping) else range(len(observation))
         spaces = getattr(space, "spaces", dict.fromkeys(names))
         return jnp.concatenate([flatten_parts(spaces[name], observation[name]) for name in names])
     if hasattr(space, "n"):
@@ -983,7 +986,7 @@ class PureEnvs(contextlib.ExitStack):
 
     def find_image(self, observation: Any) -> ImagePart:
         space = self.env.observation_space
-        shape = getattr(observation, "shape", ())
+        shape: Any = getattr(observation, "shape", ())
         planes = len(shape) == 3 and min(shape[:2]) >= 3 and hasattr(space, "low")
         fault = "--encoder cnn needs observations of (height, width, channels), from 0 to a bound, as MinAtar's are."
         require(planes and np.min(space.low) == 0 and 0 < np.max(space.high) < 1e18, fault, "encoder")
@@ -1001,7 +1004,7 @@ class PureEnvs(contextlib.ExitStack):
         bounds = self.env.actions
         if isinstance(bounds, int):
             return actions.astype(np.int32)
-        return (self.center + self.scale * actions.reshape(-1, *bounds.low.shape)).clip(*bounds)
+        return jnp.clip(self.center + self.scale * actions.reshape(-1, *bounds.low.shape), *bounds)
 
     def split(self, key: Array, count: int, steps: int) -> tuple[Array, Array]:
         """`count` keys, and those for `steps` calls of `advance`. Every further split would be slow to compile."""
@@ -1117,6 +1120,10 @@ class ProgressBar(tqdm):
     def close(self) -> None:
         with contextlib.suppress(OSError):
             super().close()
+
+
+def require_tracker(args: Args) -> None:
+    require(not args.track or importlib.util.find_spec("wandb"), "--track needs: pip install wandb")
 
 
 def record_checksum(content: bytes) -> bytes:
@@ -1685,6 +1692,7 @@ class ScriptRun(RunFolder):
         self.has_safe_points = False  # The loops of version 0.1.0 don't call `safe_point`.
         self.evaluating = False
         self.shows_progress = True
+        self.checkpoint_share = CHECKPOINT_SHARE
 
     def tell(self, message: str) -> None:
         tell_user(message)
@@ -1696,9 +1704,9 @@ class ScriptRun(RunFolder):
 
     def start(self, agent: Agent, **parts: Any) -> Logger:
         """Restore the agent and any other parts that have `state` and `load`, and open the logs."""
-        self.agent = agent
+        self.agent: Any = agent
         self.parts = {"agent": agent, **parts}
-        require(not self.args.track or importlib.util.find_spec("wandb"), "--track needs: pip install wandb")
+        require_tracker(self.args)
         if not self.lock.is_locked:  # A new run takes its folder only now, with its flags and envs accepted.
             self.take_folder()
             require(self.config or not holds_run(self.folder), f"Another run has just been started in {self.folder}.")
@@ -1799,7 +1807,7 @@ class ScriptRun(RunFolder):
         save_checkpoint(self.folder, states | {"progress": progress})
         self.saved_step = self.marked_step
         ended = time.monotonic()
-        self.next_save_time = ended + max(CHECKPOINT_SECONDS, (ended - started) / CHECKPOINT_SHARE)
+        self.next_save_time = ended + max(CHECKPOINT_SECONDS, (ended - started) / self.checkpoint_share)
 
     def evaluate(self, global_step: int, last: bool = False) -> list[float]:
         left_to_finish = global_step >= self.args.total_timesteps and not last
@@ -1884,6 +1892,11 @@ def stream_key(seed: int, stream: str) -> np.ndarray:
 
 
 @functools.lru_cache(4)
+def programs_of(choose: Callable[..., Array]) -> dict[str, tuple[Any, Any]]:
+    """A policy's evaluation programs, by the text of their flags, since a user's own flag may be unhashable."""
+    return {}
+
+
 def evaluation_program(script: Script, args: Args, choose: Callable[..., Array]) -> tuple[Any, Any]:
     """The envs, and a function from a learner and 1 + envs keys to the return of each env's first episode."""
     envs = script.envs_class(args, args.eval_episodes, "evaluation", args.eval_max_steps)
@@ -1905,7 +1918,10 @@ def evaluation_program(script: Script, args: Args, choose: Callable[..., Array])
 def play_episodes(script: Script, args: Args, agent: Any, videos: Path | None) -> list[float]:
     """Each episode has an env of its own, so that short ones aren't favoured."""
     shared = dataclasses.replace(evaluation_args(args), seed=0, run_dir=None)  # One program serves every seed.
-    envs, play = evaluation_program(script, shared, agent.choose)
+    programs = programs_of(agent.choose)
+    if repr(shared) not in programs:
+        programs[repr(shared)] = evaluation_program(script, shared, agent.choose)
+    envs, play = programs[repr(shared)]
     fault = "The agent can't play the evaluation's env, which has other spaces than training's."
     require(envs.spaces == agent.spaces, fault, "eval_env_kwargs")
     returns = np.asarray(play(agent.learner, stream_keys(args.seed, "evaluation", 1 + envs.count)))
@@ -1922,7 +1938,7 @@ CPU_OPTIONS: dict[str, Any] = {
 
 def offer_cpu_devices(count: int) -> None:
     """JAX takes all cores for one device, where small programs use only one. A user's own choice stands."""
-    chosen = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
+    chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
     if count > 1 and not chosen:
         with contextlib.suppress(RuntimeError):  # JAX has been used already, and its devices are settled.
             jax.config.update("jax_num_cpu_devices", count)
@@ -1966,7 +1982,7 @@ class SeedBatch:
 
     def stack(self, trees: Sequence[Any]) -> Any:
         """Every device needs as many seeds, so the last device may train copies, which are thrown away."""
-        padded = [*trees, *trees[-1:] * self.padding]
+        padded = [*trees, *[trees[-1]] * self.padding]
         return jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *padded), self.sharding)
 
     def repeat(self, learners: Learner, states: EnvState, steps: Array, count: Array) -> tuple[Learner, EnvState, Any]:
@@ -2025,6 +2041,16 @@ def ended_episodes(report: EpisodeReport, keys: tuple[str, ...], first_step: int
     return episodes
 
 
+def require_sound(learner: Learner, metrics: dict[str, np.ndarray], reports: EpisodeReport, step: int) -> None:
+    require(all_finite(reports.sums[..., 0]), "The env gave a reward that is not finite.")
+    cure = "Try a lower learning rate, and check that the env's observations are finite."
+    for tag, values in metrics.items():
+        require(all_finite(values), f"{tag} is not finite after step {step}. {cure}")
+    for name, part in learner.items():
+        sound = all(all_finite(array) for array in jax.tree.leaves(part))
+        require(sound, f"The learner's {name!r} is not finite after step {step}. {cure}")
+
+
 class ScriptRuns(contextlib.ExitStack):
     """With one seed, the folder is its run. With more, it holds a config.json for --resume, and a run for each."""
 
@@ -2040,9 +2066,10 @@ class ScriptRuns(contextlib.ExitStack):
         self.failures: list[str] = []
         self.group = RunFolder(script, args) if args.num_seeds > 1 else None
         self.runs: list[ScriptRun] = [] if self.group else [ScriptRun(script, args)]
-        for seed in range(args.seed, args.seed + args.num_seeds) if self.group else ():
-            own = dataclasses.replace(args, seed=seed, num_seeds=1, run_dir=str(self.group.folder / str(seed)))
-            self.runs.append(SeedRun(script, own))
+        if self.group:
+            for seed in range(args.seed, args.seed + args.num_seeds):
+                own = dataclasses.replace(args, seed=seed, num_seeds=1, run_dir=str(self.group.folder / str(seed)))
+                self.runs.append(SeedRun(script, own))
         configure_jax()
         offer_cpu_devices(min(args.num_seeds, usable_cores()))
 
@@ -2070,6 +2097,7 @@ class ScriptRuns(contextlib.ExitStack):
         self.pace = 1  # Iterations in the next call.
         self.members = list(self.steps)  # In the batch's order. One that fails keeps its place.
 
+        require_tracker(self.args)
         self.signals.enter_context(deferring_signals())
         if self.group:
             if not self.group.lock.is_locked:
@@ -2085,6 +2113,7 @@ class ScriptRuns(contextlib.ExitStack):
             own.choose = agent.choose  # So that evaluation is compiled only once.
             run.envs = envs
             run.shows_progress = run is self.members[0]
+            run.checkpoint_share /= len(self.members)
             run.start(own)
 
     def training(self) -> list[ScriptRun]:
@@ -2100,13 +2129,17 @@ class ScriptRuns(contextlib.ExitStack):
         """Train every seed for some iterations, in one call of the compiled program."""
         training = self.training()
         count = min(self.pace, *(self.iterations_until_due(self.steps[run]) for run in training))
-        steps = [np.float32(self.steps.get(run, 0) + self.size * np.arange(self.room)) for run in self.members]
+        steps = [self.steps.get(run, 0) + self.size * np.arange(self.room, dtype=np.float32) for run in self.members]
         started = time.perf_counter()
         results = self.batch.advance([run.agent.learner for run in self.members], steps, count)
         self.pace = min(self.room, math.ceil(count * CALL_SECONDS / (time.perf_counter() - started)))
 
         for run, (learner, (metrics, reports)) in zip(self.members, results):
-            if run not in training or not self.is_sound(run, metrics, reports):  # After a kill, seeds may be apart.
+            if run not in training:  # It has failed, or a kill left it ahead of the others.
+                continue
+            with self.failing_alone(run):
+                require_sound(learner, metrics, reports, self.steps[run])
+            if run not in self.steps:
                 continue
             run.agent.learner = learner
             run.logger.steps_taken = self.steps[run] + count * self.size
@@ -2115,13 +2148,11 @@ class ScriptRuns(contextlib.ExitStack):
                 self.steps[run] += self.size
                 yield Iteration(run.logger, episodes, dict(zip(metrics, values)), self.steps[run])
 
-    def is_sound(self, run: ScriptRun, metrics: dict[str, np.ndarray], reports: EpisodeReport) -> bool:
-        """A seed that has diverged fails alone, and keeps its last checkpoint."""
+    @contextlib.contextmanager
+    def failing_alone(self, run: ScriptRun) -> Iterator[None]:
+        """A seed that is refused, as when it has diverged, keeps its last checkpoint. The others go on."""
         try:
-            require(all_finite(reports.sums[..., 0]), "The env gave a reward that is not finite.")
-            for tag, values in metrics.items():
-                cure = "Try a lower learning rate, and check that the env's observations are finite."
-                require(all_finite(values), f"{tag} is not finite after step {self.steps[run]}. {cure}")
+            yield
         except RunError as error:
             if not self.group:
                 raise
@@ -2129,30 +2160,40 @@ class ScriptRuns(contextlib.ExitStack):
             del self.steps[run]
             self.failures.append(f"Seed {run.args.seed} failed: {error}")
             notice(self.failures[-1])
-        return run in self.steps
+
+    def save(self) -> None:
+        for run, step in list(self.steps.items()):
+            if run.saved_step < step:
+                with self.failing_alone(run):
+                    run.save(step)
 
     def safe_point(self) -> None:
-        """Saves and evaluates each seed when due. Whatever ends the loop here, all seeds are saved first."""
+        """Saves and evaluates each seed when due. If a stop or an evaluation's exception ends the loop, saves all."""
+        clocks = {run.logger: run.logger.clock_time for run in self.steps}
         try:
-            for run, step in self.steps.items():
-                run.safe_point(step)
+            for run, step in list(self.steps.items()):
+                with self.failing_alone(run):
+                    run.safe_point(step)
         except (StopRequested, Exception) as error:
-            for run, step in self.steps.items():
-                if run.saved_step < step and not isinstance(error, OSError | RunError):
-                    run.save(step)
+            if self.group and not isinstance(error, OSError):
+                self.save()
             raise
+        evaluating = sum(logger.clock_time - before for logger, before in clocks.items())
+        for logger, before in clocks.items():  # No seed's evaluation counts in any seed's charts/SPS.
+            logger.clock_time = before + evaluating
 
     def say_how_to_go_on(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if self.group and error and not isinstance(error, RunError | OSError):
-            step = min(getattr(run, "saved_step", run.first_step) for run in self.members)
-            tell_user(f"Saved at step {step}. To go on:\n{self.group.resume_command()}")
+            step = min((getattr(run, "saved_step", run.first_step) for run in self.steps), default=0)
+            state = f"Saved at step {step}" if step else "Not every seed has a checkpoint"
+            tell_user(f"{state}. To go on:\n{self.group.resume_command()}")
 
     def finish(self) -> dict[str, Any]:
-        for run, step in self.steps.items():  # Before any evaluation, which takes time.
-            run.save(step)
-        for run, step in self.steps.items():
-            run.finish(step)
-            run.close()
+        self.save()  # Before any evaluation, which takes time.
+        for run, step in list(self.steps.items()):
+            with self.failing_alone(run):
+                run.finish(step)
+                run.close()
         if self.failures:
             raise refusal(" ".join([*self.failures, f"{len(self.runs) - len(self.failures)} other seeds finished."]))
         return self.result()

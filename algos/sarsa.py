@@ -285,7 +285,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for torch: written by plainrl 0.2.0, checksum 40c5defa85 ----
+# ---- Plumbing for torch: written by plainrl 0.2.0, checksum 6c1cd7bdff ----
 
 import collections
 import contextlib
@@ -509,12 +509,13 @@ def usable_cores() -> int:
 
 def limit_jax_threads(args: Args, env_options: dict[str, Any]) -> None:
     """Handing a small layer's work to other threads costs more than it saves. JAX reads this once, as it starts."""
+    if "jax" not in sys.modules or "NPROC" in os.environ:
+        return
     convolves = getattr(args, "encoder", "mlp") != "mlp" or "episodic_life" in env_options  # Games have that option.
     rollout_size = args.num_envs * getattr(args, "num_steps", 1)
     batch_size = getattr(args, "batch_size", None) or rollout_size // getattr(args, "num_minibatches", 1)
-    width = max(getattr(args, "hidden_sizes", None) or [1])
-    small = not convolves and args.env_backend != "playground" and batch_size * width**2 <= 256**3
-    if small and "jax" in sys.modules and "NPROC" not in os.environ:
+    width = int(np.max(getattr(args, "hidden_sizes", None) or 1))
+    if not convolves and args.env_backend != "playground" and batch_size * width**2 <= 256**3:
         os.environ.setdefault("PJRT_NPROC", "1")
 
 
@@ -1810,6 +1811,10 @@ class ProgressBar(tqdm):
             super().close()
 
 
+def require_tracker(args: Args) -> None:
+    require(not args.track or importlib.util.find_spec("wandb"), "--track needs: pip install wandb")
+
+
 def record_checksum(content: bytes) -> bytes:
     """CRC-32C, rotated and shifted as the TFRecord format asks."""
     checksum = google_crc32c.value(content)
@@ -2413,6 +2418,7 @@ class ScriptRun(RunFolder):
         self.has_safe_points = False  # The loops of version 0.1.0 don't call `safe_point`.
         self.evaluating = False
         self.shows_progress = True
+        self.checkpoint_share = CHECKPOINT_SHARE
 
     def tell(self, message: str) -> None:
         tell_user(message)
@@ -2424,9 +2430,9 @@ class ScriptRun(RunFolder):
 
     def start(self, agent: Agent, **parts: Any) -> Logger:
         """Restore the agent and any other parts that have `state` and `load`, and open the logs."""
-        self.agent = agent
+        self.agent: Any = agent
         self.parts = {"agent": agent, **parts}
-        require(not self.args.track or importlib.util.find_spec("wandb"), "--track needs: pip install wandb")
+        require_tracker(self.args)
         if not self.lock.is_locked:  # A new run takes its folder only now, with its flags and envs accepted.
             self.take_folder()
             require(self.config or not holds_run(self.folder), f"Another run has just been started in {self.folder}.")
@@ -2527,7 +2533,7 @@ class ScriptRun(RunFolder):
         save_checkpoint(self.folder, states | {"progress": progress})
         self.saved_step = self.marked_step
         ended = time.monotonic()
-        self.next_save_time = ended + max(CHECKPOINT_SECONDS, (ended - started) / CHECKPOINT_SHARE)
+        self.next_save_time = ended + max(CHECKPOINT_SECONDS, (ended - started) / self.checkpoint_share)
 
     def evaluate(self, global_step: int, last: bool = False) -> list[float]:
         left_to_finish = global_step >= self.args.total_timesteps and not last

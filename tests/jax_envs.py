@@ -51,6 +51,11 @@ class Parts(Count):
         return SimpleNamespace(spaces={"time": Discrete(n=6), "double": Box()})
 
 
+class Narrow(Count):
+    def reset_env(self, key, settings):
+        return self.observe(0), jnp.int8(0)
+
+
 class Echo(Count):
     """Shows the action that it was given, which lies within [2, 6] and anywhere."""
 
@@ -72,11 +77,14 @@ class BlowsUp(Count):
 
 
 class Gamble(Count):
-    """Each episode pays a number of its own at every step: NaN in one episode of a hundred, and else within [0, 1)."""
+    """Each episode pays a number of its own at every step: NaN with the chance `risk`, and else within [0, 1)."""
+
+    def __init__(self, risk=0.01):
+        self.risk = risk
 
     def reset_env(self, key, settings):
         draw = jax.random.uniform(key)
-        return self.observe(0), (0, jnp.where(draw < 0.01, jnp.nan, draw))
+        return self.observe(0), (0, jnp.where(draw < self.risk, jnp.nan, draw))
 
     def step_env(self, key, state, action, settings):
         observation, time, _, done, info = super().step_env(key, state[0], action, settings)

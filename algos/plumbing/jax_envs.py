@@ -87,6 +87,7 @@ class GymnaxEnv:
         warnings.filterwarnings("ignore", "scatter inputs have incompatible types")  # Its MinAtar sets this off.
         fault = f"gymnax has no {env_id}. Check --env-id and --env-backend. It has {', '.join(gymnax.registered_envs)}."
         require(env_id in gymnax.registered_envs, fault, "env_id")
+        require(env_id != "SimpleBandit-bsuite", f"gymnax 0.0.9 can't step {env_id}. Use another env.", "env_id")
         with explaining(f"gymnax can't make {env_id}.", NotImplementedError, OSError, flags=("env_id",)):
             return type(gymnax.make(env_id)[0])
 
@@ -97,20 +98,20 @@ class GymnaxEnv:
     def step(self, key: Array, state: Any, action: Array) -> Outcome:
         """gymnax's own `step` hides the final observation, and its `done` doesn't tell a time limit from an ending.
 
-        An ending is what would have been done with no limit too. The compiler merges the two steps' shared work.
+        An ending is what would have been done with a later limit too. The compiler merges the two steps' shared work.
         """
         observation, following, reward, done, info = self.env.step_env(key, state, action, self.parameters)
         terminated = done
         if self.has_limit:
-            unlimited = dataclasses.replace(self.parameters, max_steps_in_episode=np.iinfo(np.int32).max)
-            terminated = done & self.env.step_env(key, state, action, unlimited)[3]
+            later = dataclasses.replace(self.parameters, max_steps_in_episode=self.parameters.max_steps_in_episode + 1)
+            terminated = done & self.env.step_env(key, state, action, later)[3]
         return Outcome(following, observation, reward, terminated, done != terminated, info)
 
 
 class PlaygroundEnv:
     """The options are laid over the env's config."""
 
-    observation_space = None
+    observation_space: Any = None
 
     def __init__(self, env_id: str, options: dict[str, Any]) -> None:
         limit = options.pop("max_episode_steps", None)

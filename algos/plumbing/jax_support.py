@@ -32,7 +32,7 @@ def cache_compiled_programs() -> None:
     """Keep them for later runs, in the user's cache folder unless JAX has been given another."""
     # A folder that is read-only, full or damaged costs only the time to compile.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")
-    if jax.config.jax_compilation_cache_dir is None:
+    if jax.config.values["jax_compilation_cache_dir"] is None:
         jax.config.update("jax_compilation_cache_dir", str(platformdirs.user_cache_path("plainrl") / "jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
         jax.config.update("jax_compilation_cache_max_size", 2**28)  # With a limit, JAX also locks the folder.

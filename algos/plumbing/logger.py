@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import importlib.util
 import json
 import math
 import os
@@ -34,6 +35,10 @@ class ProgressBar(tqdm):
     def close(self) -> None:
         with contextlib.suppress(OSError):
             super().close()
+
+
+def require_tracker(args: Args) -> None:
+    require(not args.track or importlib.util.find_spec("wandb"), "--track needs: pip install wandb")
 
 
 def record_checksum(content: bytes) -> bytes:

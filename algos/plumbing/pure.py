@@ -41,7 +41,7 @@ class EpisodeReport(NamedTuple):
 def flatten_parts(space: Any, observation: Any, keys: tuple[str, ...] = ()) -> Array:
     """One observation as a row of float32. A dict's parts go in the order of their names."""
     if isinstance(observation, Mapping | tuple):
-        names = sorted(keys or observation) if isinstance(observation, Mapping) else range(len(observation))
+        names: Any = sorted(keys or observation) if isinstance(observation, Mapping) else range(len(observation))
         spaces = getattr(space, "spaces", dict.fromkeys(names))
         return jnp.concatenate([flatten_parts(spaces[name], observation[name]) for name in names])
     if hasattr(space, "n"):
@@ -99,7 +99,7 @@ class PureEnvs(contextlib.ExitStack):
 
     def find_image(self, observation: Any) -> ImagePart:
         space = self.env.observation_space
-        shape = getattr(observation, "shape", ())
+        shape: Any = getattr(observation, "shape", ())
         planes = len(shape) == 3 and min(shape[:2]) >= 3 and hasattr(space, "low")
         fault = "--encoder cnn needs observations of (height, width, channels), from 0 to a bound, as MinAtar's are."
         require(planes and np.min(space.low) == 0 and 0 < np.max(space.high) < 1e18, fault, "encoder")
@@ -117,7 +117,7 @@ class PureEnvs(contextlib.ExitStack):
         bounds = self.env.actions
         if isinstance(bounds, int):
             return actions.astype(np.int32)
-        return (self.center + self.scale * actions.reshape(-1, *bounds.low.shape)).clip(*bounds)
+        return jnp.clip(self.center + self.scale * actions.reshape(-1, *bounds.low.shape), *bounds)
 
     def split(self, key: Array, count: int, steps: int) -> tuple[Array, Array]:
         """`count` keys, and those for `steps` calls of `advance`. Every further split would be slow to compile."""

@@ -31,6 +31,11 @@ def stream_key(seed: int, stream: str) -> np.ndarray:
 
 
 @functools.lru_cache(4)
+def programs_of(choose: Callable[..., Array]) -> dict[str, tuple[Any, Any]]:
+    """A policy's evaluation programs, by the text of their flags, since a user's own flag may be unhashable."""
+    return {}
+
+
 def evaluation_program(script: Script, args: Args, choose: Callable[..., Array]) -> tuple[Any, Any]:
     """The envs, and a function from a learner and 1 + envs keys to the return of each env's first episode."""
     envs = script.envs_class(args, args.eval_episodes, "evaluation", args.eval_max_steps)
@@ -52,7 +57,10 @@ def evaluation_program(script: Script, args: Args, choose: Callable[..., Array])
 def play_episodes(script: Script, args: Args, agent: Any, videos: Path | None) -> list[float]:
     """Each episode has an env of its own, so that short ones aren't favoured."""
     shared = dataclasses.replace(evaluation_args(args), seed=0, run_dir=None)  # One program serves every seed.
-    envs, play = evaluation_program(script, shared, agent.choose)
+    programs = programs_of(agent.choose)
+    if repr(shared) not in programs:
+        programs[repr(shared)] = evaluation_program(script, shared, agent.choose)
+    envs, play = programs[repr(shared)]
     fault = "The agent can't play the evaluation's env, which has other spaces than training's."
     require(envs.spaces == agent.spaces, fault, "eval_env_kwargs")
     returns = np.asarray(play(agent.learner, stream_keys(args.seed, "evaluation", 1 + envs.count)))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
 import os
 import sys
 import time
@@ -14,7 +13,7 @@ from typing import Any
 from .checkpoints import save_checkpoint
 from .errors import RunError, notice, require, tell_user
 from .evaluation import describe_spaces, require_same_spaces
-from .logger import Logger
+from .logger import Logger, require_tracker
 from .protocols import Agent, Args
 from .run_files import cut_curves, event_files, holds_run, write_json_file
 from .run_folder import RunFolder
@@ -40,6 +39,7 @@ class ScriptRun(RunFolder):
         self.has_safe_points = False  # The loops of version 0.1.0 don't call `safe_point`.
         self.evaluating = False
         self.shows_progress = True
+        self.checkpoint_share = CHECKPOINT_SHARE
 
     def tell(self, message: str) -> None:
         tell_user(message)
@@ -51,9 +51,9 @@ class ScriptRun(RunFolder):
 
     def start(self, agent: Agent, **parts: Any) -> Logger:
         """Restore the agent and any other parts that have `state` and `load`, and open the logs."""
-        self.agent = agent
+        self.agent: Any = agent
         self.parts = {"agent": agent, **parts}
-        require(not self.args.track or importlib.util.find_spec("wandb"), "--track needs: pip install wandb")
+        require_tracker(self.args)
         if not self.lock.is_locked:  # A new run takes its folder only now, with its flags and envs accepted.
             self.take_folder()
             require(self.config or not holds_run(self.folder), f"Another run has just been started in {self.folder}.")
@@ -154,7 +154,7 @@ class ScriptRun(RunFolder):
         save_checkpoint(self.folder, states | {"progress": progress})
         self.saved_step = self.marked_step
         ended = time.monotonic()
-        self.next_save_time = ended + max(CHECKPOINT_SECONDS, (ended - started) / CHECKPOINT_SHARE)
+        self.next_save_time = ended + max(CHECKPOINT_SECONDS, (ended - started) / self.checkpoint_share)
 
     def evaluate(self, global_step: int, last: bool = False) -> list[float]:
         left_to_finish = global_step >= self.args.total_timesteps and not last

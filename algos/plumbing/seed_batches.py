@@ -26,7 +26,7 @@ CPU_OPTIONS: dict[str, Any] = {
 
 def offer_cpu_devices(count: int) -> None:
     """JAX takes all cores for one device, where small programs use only one. A user's own choice stands."""
-    chosen = jax.config.jax_num_cpu_devices > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
+    chosen = jax.config.values["jax_num_cpu_devices"] > 0 or "device_count" in os.environ.get("XLA_FLAGS", "")
     if count > 1 and not chosen:
         with contextlib.suppress(RuntimeError):  # JAX has been used already, and its devices are settled.
             jax.config.update("jax_num_cpu_devices", count)
@@ -70,7 +70,7 @@ class SeedBatch:
 
     def stack(self, trees: Sequence[Any]) -> Any:
         """Every device needs as many seeds, so the last device may train copies, which are thrown away."""
-        padded = [*trees, *trees[-1:] * self.padding]
+        padded = [*trees, *[trees[-1]] * self.padding]
         return jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *padded), self.sharding)
 
     def repeat(self, learners: Learner, states: EnvState, steps: Array, count: Array) -> tuple[Learner, EnvState, Any]:

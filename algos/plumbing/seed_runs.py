@@ -15,8 +15,8 @@ import jax
 import numpy as np
 
 from .errors import RunError, all_finite, notice, refusal, require, tell_user
-from .jax_support import configure_jax
-from .logger import Logger
+from .jax_support import Learner, configure_jax
+from .logger import Logger, require_tracker
 from .memory import require_memory
 from .protocols import Args
 from .pure import EpisodeReport
@@ -63,6 +63,16 @@ def ended_episodes(report: EpisodeReport, keys: tuple[str, ...], first_step: int
     return episodes
 
 
+def require_sound(learner: Learner, metrics: dict[str, np.ndarray], reports: EpisodeReport, step: int) -> None:
+    require(all_finite(reports.sums[..., 0]), "The env gave a reward that is not finite.")
+    cure = "Try a lower learning rate, and check that the env's observations are finite."
+    for tag, values in metrics.items():
+        require(all_finite(values), f"{tag} is not finite after step {step}. {cure}")
+    for name, part in learner.items():
+        sound = all(all_finite(array) for array in jax.tree.leaves(part))
+        require(sound, f"The learner's {name!r} is not finite after step {step}. {cure}")
+
+
 class ScriptRuns(contextlib.ExitStack):
     """With one seed, the folder is its run. With more, it holds a config.json for --resume, and a run for each."""
 
@@ -78,9 +88,10 @@ class ScriptRuns(contextlib.ExitStack):
         self.failures: list[str] = []
         self.group = RunFolder(script, args) if args.num_seeds > 1 else None
         self.runs: list[ScriptRun] = [] if self.group else [ScriptRun(script, args)]
-        for seed in range(args.seed, args.seed + args.num_seeds) if self.group else ():
-            own = dataclasses.replace(args, seed=seed, num_seeds=1, run_dir=str(self.group.folder / str(seed)))
-            self.runs.append(SeedRun(script, own))
+        if self.group:
+            for seed in range(args.seed, args.seed + args.num_seeds):
+                own = dataclasses.replace(args, seed=seed, num_seeds=1, run_dir=str(self.group.folder / str(seed)))
+                self.runs.append(SeedRun(script, own))
         configure_jax()
         offer_cpu_devices(min(args.num_seeds, usable_cores()))
 
@@ -108,6 +119,7 @@ class ScriptRuns(contextlib.ExitStack):
         self.pace = 1  # Iterations in the next call.
         self.members = list(self.steps)  # In the batch's order. One that fails keeps its place.
 
+        require_tracker(self.args)
         self.signals.enter_context(deferring_signals())
         if self.group:
             if not self.group.lock.is_locked:
@@ -123,6 +135,7 @@ class ScriptRuns(contextlib.ExitStack):
             own.choose = agent.choose  # So that evaluation is compiled only once.
             run.envs = envs
             run.shows_progress = run is self.members[0]
+            run.checkpoint_share /= len(self.members)
             run.start(own)
 
     def training(self) -> list[ScriptRun]:
@@ -138,13 +151,17 @@ class ScriptRuns(contextlib.ExitStack):
         """Train every seed for some iterations, in one call of the compiled program."""
         training = self.training()
         count = min(self.pace, *(self.iterations_until_due(self.steps[run]) for run in training))
-        steps = [np.float32(self.steps.get(run, 0) + self.size * np.arange(self.room)) for run in self.members]
+        steps = [self.steps.get(run, 0) + self.size * np.arange(self.room, dtype=np.float32) for run in self.members]
         started = time.perf_counter()
         results = self.batch.advance([run.agent.learner for run in self.members], steps, count)
         self.pace = min(self.room, math.ceil(count * CALL_SECONDS / (time.perf_counter() - started)))
 
         for run, (learner, (metrics, reports)) in zip(self.members, results):
-            if run not in training or not self.is_sound(run, metrics, reports):  # After a kill, seeds may be apart.
+            if run not in training:  # It has failed, or a kill left it ahead of the others.
+                continue
+            with self.failing_alone(run):
+                require_sound(learner, metrics, reports, self.steps[run])
+            if run not in self.steps:
                 continue
             run.agent.learner = learner
             run.logger.steps_taken = self.steps[run] + count * self.size
@@ -153,13 +170,11 @@ class ScriptRuns(contextlib.ExitStack):
                 self.steps[run] += self.size
                 yield Iteration(run.logger, episodes, dict(zip(metrics, values)), self.steps[run])
 
-    def is_sound(self, run: ScriptRun, metrics: dict[str, np.ndarray], reports: EpisodeReport) -> bool:
-        """A seed that has diverged fails alone, and keeps its last checkpoint."""
+    @contextlib.contextmanager
+    def failing_alone(self, run: ScriptRun) -> Iterator[None]:
+        """A seed that is refused, as when it has diverged, keeps its last checkpoint. The others go on."""
         try:
-            require(all_finite(reports.sums[..., 0]), "The env gave a reward that is not finite.")
-            for tag, values in metrics.items():
-                cure = "Try a lower learning rate, and check that the env's observations are finite."
-                require(all_finite(values), f"{tag} is not finite after step {self.steps[run]}. {cure}")
+            yield
         except RunError as error:
             if not self.group:
                 raise
@@ -167,30 +182,40 @@ class ScriptRuns(contextlib.ExitStack):
             del self.steps[run]
             self.failures.append(f"Seed {run.args.seed} failed: {error}")
             notice(self.failures[-1])
-        return run in self.steps
+
+    def save(self) -> None:
+        for run, step in list(self.steps.items()):
+            if run.saved_step < step:
+                with self.failing_alone(run):
+                    run.save(step)
 
     def safe_point(self) -> None:
-        """Saves and evaluates each seed when due. Whatever ends the loop here, all seeds are saved first."""
+        """Saves and evaluates each seed when due. If a stop or an evaluation's exception ends the loop, saves all."""
+        clocks = {run.logger: run.logger.clock_time for run in self.steps}
         try:
-            for run, step in self.steps.items():
-                run.safe_point(step)
+            for run, step in list(self.steps.items()):
+                with self.failing_alone(run):
+                    run.safe_point(step)
         except (StopRequested, Exception) as error:
-            for run, step in self.steps.items():
-                if run.saved_step < step and not isinstance(error, OSError | RunError):
-                    run.save(step)
+            if self.group and not isinstance(error, OSError):
+                self.save()
             raise
+        evaluating = sum(logger.clock_time - before for logger, before in clocks.items())
+        for logger, before in clocks.items():  # No seed's evaluation counts in any seed's charts/SPS.
+            logger.clock_time = before + evaluating
 
     def say_how_to_go_on(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         if self.group and error and not isinstance(error, RunError | OSError):
-            step = min(getattr(run, "saved_step", run.first_step) for run in self.members)
-            tell_user(f"Saved at step {step}. To go on:\n{self.group.resume_command()}")
+            step = min((getattr(run, "saved_step", run.first_step) for run in self.steps), default=0)
+            state = f"Saved at step {step}" if step else "Not every seed has a checkpoint"
+            tell_user(f"{state}. To go on:\n{self.group.resume_command()}")
 
     def finish(self) -> dict[str, Any]:
-        for run, step in self.steps.items():  # Before any evaluation, which takes time.
-            run.save(step)
-        for run, step in self.steps.items():
-            run.finish(step)
-            run.close()
+        self.save()  # Before any evaluation, which takes time.
+        for run, step in list(self.steps.items()):
+            with self.failing_alone(run):
+                run.finish(step)
+                run.close()
         if self.failures:
             raise refusal(" ".join([*self.failures, f"{len(self.runs) - len(self.failures)} other seeds finished."]))
         return self.result()

@@ -6,6 +6,8 @@ import os
 import sys
 from typing import Any
 
+import numpy as np
+
 from .protocols import Args
 
 
@@ -16,10 +18,11 @@ def usable_cores() -> int:
 
 def limit_jax_threads(args: Args, env_options: dict[str, Any]) -> None:
     """Handing a small layer's work to other threads costs more than it saves. JAX reads this once, as it starts."""
+    if "jax" not in sys.modules or "NPROC" in os.environ:
+        return
     convolves = getattr(args, "encoder", "mlp") != "mlp" or "episodic_life" in env_options  # Games have that option.
     rollout_size = args.num_envs * getattr(args, "num_steps", 1)
     batch_size = getattr(args, "batch_size", None) or rollout_size // getattr(args, "num_minibatches", 1)
-    width = max(getattr(args, "hidden_sizes", None) or [1])
-    small = not convolves and args.env_backend != "playground" and batch_size * width**2 <= 256**3
-    if small and "jax" in sys.modules and "NPROC" not in os.environ:
+    width = int(np.max(getattr(args, "hidden_sizes", None) or 1))
+    if not convolves and args.env_backend != "playground" and batch_size * width**2 <= 256**3:
         os.environ.setdefault("PJRT_NPROC", "1")

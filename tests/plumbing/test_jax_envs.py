@@ -52,6 +52,11 @@ def test_an_episode_ends_with_its_true_final_observation(options, terminates, tr
     assert report.sums[:, 0].tolist() == [1, 3, 6, 1, 3, 6, 1]
 
 
+def test_a_time_limit_is_no_ending_where_the_step_counter_is_narrow():
+    steps, _ = play(make("jax_envs:Narrow", {"ends_at": 100}), [0] * 5)
+    assert (steps.terminated[-1], steps.truncated[-1]) == (False, True)
+
+
 def test_options_reach_the_class_and_its_parameters_and_may_raise_the_limit():
     steps, _ = play(make("jax_envs:Count", {"start": 4, "reward": 2, "max_episode_steps": 7}), [0] * 4)
     assert steps.rewards.tolist() == [10, 12, 14, 10]
@@ -135,6 +140,7 @@ def test_playgrounds_cartpole_trains():
     ("script", "flags", "cause"),
     [
         (PURE, {"env_id": "CartPole-v9"}, "gymnax has no CartPole-v9.*CartPole-v1"),
+        (PURE, {"env_id": "SimpleBandit-bsuite"}, "can't step"),
         (PURE, {"env_id": "nowhere:Env"}, "Can't import nowhere:Env"),
         (PURE, {"env_id": "probe_envs:Probes/Loop-v0"}, "module:Class, and no Gymnasium id"),
         (PURE, {"env_id": "jax_envs:Slide"}, "has no reset_env. Check --env-backend"),

@@ -121,14 +121,35 @@ def test_a_finished_group_is_left_alone_and_other_flags_are_refused(whole):
     assert contents(whole) == before
 
 
-def test_a_seed_that_fails_does_not_stop_the_others():
+SAFE_TRAINING = {"env_kwargs": {"risk": 0}, "eval_env_kwargs": '{"risk": 0.3}', "eval_episodes": 2}
+
+
+@pytest.mark.parametrize(
+    "flags", [{}, SAFE_TRAINING, SAFE_TRAINING | {"eval_frequency": 64}], ids=["training", "at the end", "midway"]
+)
+def test_a_seed_that_fails_does_not_stop_the_others(flags):
     with pytest.raises(PURE.RunError, match=r"failed: The env gave a reward that is not finite") as caught:
-        PURE.run(env_id="jax_envs:Gamble", total_timesteps=320, num_seeds=6, run_dir="run")
+        PURE.run(env_id="jax_envs:Gamble", total_timesteps=320, num_seeds=6, run_dir="run", **flags)
     states = {seed: json.loads(Path(f"run/{seed}/run-status.json").read_text())["state"] for seed in range(1, 7)}
     assert set(states.values()) == {"finished", "failed"}
     for seed, state in states.items():
         assert (f"Seed {seed} failed" in str(caught.value)) == (state == "failed")
         assert Path(f"run/{seed}/result.json").exists() == (state == "finished")
+
+
+def test_a_normalizer_that_is_not_finite_is_refused_though_the_losses_are_finite():
+    learner = {"inputs": {"mean": np.array([np.inf])}}
+    with pytest.raises(PURE.RunError, match="learner's 'inputs' is not finite after step 8"):
+        PURE.require_sound(learner, {"loss": np.ones(1)}, PURE.EpisodeReport(0, np.ones((1, 1)), 0), 8)
+
+
+@pytest.mark.slow
+def test_each_seed_is_a_run_of_its_own_in_wandb():
+    PURE.run(**COUNT, track=True, run_dir="run")
+    for seed in SEEDS:
+        (log,) = Path("run", seed).glob("wandb/offline-run-*/*.wandb")
+        assert json.loads(Path("run", seed, "config.json").read_text())["id"] in log.name
+        assert log.read_bytes().count(b"losses/td_loss") >= 10
 
 
 @pytest.mark.slow
