@@ -29,7 +29,7 @@ def answer_early(path: Path, argv: Sequence[str]) -> None:
     sys.modules[module.__name__] = module  # Dataclasses look their annotations up here, and tyro their comments.
     args = [node for node in tree.body if isinstance(node, ast.ClassDef) and node.name == "Args"]
     try:
-        for source in ast.Module(args, []), command:
+        for source in ast.Module([*args], []), command:
             exec(compile(source, path, "exec", __future__.annotations.compiler_flag), vars(module))
         tyro.cli(module.Command, args=respell_flags(argv, module.Args), description=ast.get_docstring(tree, False))
     except NameError:  # A default or a check needs more of the script.
