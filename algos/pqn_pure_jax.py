@@ -308,7 +308,7 @@ def train(args: Args) -> dict[str, Any]:
         return runs.finish()
 
 
-# ---- Plumbing for jax, pure: written by plainrl 0.2.0, checksum 31ee325d4e ----
+# ---- Plumbing for jax, pure: written by plainrl 0.2.0, checksum a5d9e59ae5 ----
 
 import collections
 import contextlib
@@ -716,7 +716,7 @@ class GymnaxEnv:
             self.actions = ActionBounds(*bounds)
 
     def registered(self, env_id: str) -> Any:
-        with explaining("gymnax's envs need: pip install gymnax==0.0.9", ImportError):
+        with explaining("gymnax's envs need: pip install gymnax==0.0.9 six", ImportError):
             import gymnax
         warnings.filterwarnings("ignore", "scatter inputs have incompatible types")  # Its MinAtar sets this off.
         fault = f"gymnax has no {env_id}. Check --env-id and --env-backend. It has {', '.join(gymnax.registered_envs)}."
@@ -2214,6 +2214,7 @@ if __name__ == "__main__":
 #     "optax==0.2.9",
 #     "platformdirs==4.16.0",
 #     "psutil==7.2.2",
+#     "six==1.17.0",
 #     "tensorboard==2.22.0",
 #     "tqdm==4.70.2",
 #     "tyro==1.0.17",

@@ -82,7 +82,7 @@ class GymnaxEnv:
             self.actions = ActionBounds(*bounds)
 
     def registered(self, env_id: str) -> Any:
-        with explaining("gymnax's envs need: pip install gymnax==0.0.9", ImportError):
+        with explaining("gymnax's envs need: pip install gymnax==0.0.9 six", ImportError):
             import gymnax
         warnings.filterwarnings("ignore", "scatter inputs have incompatible types")  # Its MinAtar sets this off.
         fault = f"gymnax has no {env_id}. Check --env-id and --env-backend. It has {', '.join(gymnax.registered_envs)}."
