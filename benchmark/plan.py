@@ -58,7 +58,7 @@ def make_plan(suite: Suite, out: Path, refresh_scripts: bool = False, check_envs
             check_env(script, cell, args, tried_envs)
 
         flags = {flag: setting.value for flag, setting in cell.settings.items()}
-        for seed in suite.seeds:
+        for seed in cell.seeds:
             folder = out / folder_name(cell.variant) / folder_name(cell.env) / str(seed)
             if folder.exists():
                 check_folder(script, dataclasses.replace(args, seed=seed, run_dir=str(folder)))

@@ -31,6 +31,7 @@ class Cell:
     env: str
     script: Path
     settings: dict[str, Setting]  # By flag, spelt with `-`.
+    seeds: list[int]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Layer(NamedTuple):
 class Variant(NamedTuple):
     script: Path | None
     envs: list[str]
+    seeds: list[int]
     layers: list[Layer]
 
 
@@ -127,9 +129,17 @@ def choose_envs(only: Setting, envs: dict[str, Any]) -> list[str]:
     return [env for env in envs if env in only.value]
 
 
-def read_variant(table: Setting, earlier: dict[str, Variant], envs: dict[str, Any], suite: Path) -> Variant:
+def choose_seeds(only: Setting, seeds: list[int]) -> list[int]:
+    strangers = set(read_seeds(only)) - set(seeds)
+    require(not strangers, only.place, f"The suite's `seeds` don't have {min(strangers, default=0)}.")
+    return [seed for seed in seeds if seed in only.value]
+
+
+def read_variant(
+    table: Setting, earlier: dict[str, Variant], envs: dict[str, Any], seeds: list[int], suite: Path
+) -> Variant:
     flags = flag_entries(table)  # The variant's own keys are taken out below, which leaves the script's flags.
-    variant = Variant(script=None, envs=list(envs), layers=[])
+    variant = Variant(script=None, envs=list(envs), seeds=seeds, layers=[])
     if "extends" in flags:
         parent = flags.pop("extends")
         require_among(parent.value, earlier, parent.place, "earlier variant")
@@ -139,6 +149,8 @@ def read_variant(table: Setting, earlier: dict[str, Variant], envs: dict[str, An
     require(variant.script, table.place, 'This needs a script, as in script = "ppo".')
     if "only-envs" in flags:
         variant = variant._replace(envs=choose_envs(flags.pop("only-envs"), envs))
+    if "only-seeds" in flags:
+        variant = variant._replace(seeds=choose_seeds(flags.pop("only-seeds"), seeds))
 
     env_tables = entries(flags.pop("envs", None))
     layers = [*variant.layers, Layer(None, flags)]
@@ -201,8 +213,8 @@ def read_suite(name: str) -> Suite:
     variants: dict[str, Variant] = {}
     run_count = 0
     for label, table in named_tables(sections.get("variants"), name, "variants").items():
-        variants[label] = read_variant(table, variants, env_flags, path)
-        run_count += len(variants[label].envs) * len(seeds)
+        variants[label] = read_variant(table, variants, env_flags, seeds, path)
+        run_count += len(variants[label].envs) * len(variants[label].seeds)
         require(run_count <= MAX_RUNS, name, f"A suite may have at most {MAX_RUNS:,} runs. Split this one.")
 
     cells = []
@@ -213,5 +225,5 @@ def read_suite(name: str) -> Suite:
             settings = merge([shared_flags, env_flags[env], *variant_flags])
             # Otherwise each script would train on its own default env, under this one's name.
             require("env-id" in settings, env_tables[env].place, "This needs an env-id.")
-            cells.append(Cell(label, env, variant.script, settings))
+            cells.append(Cell(label, env, variant.script, settings, variant.seeds))
     return Suite(path, seeds, cells, flag_entries(sections.get("slurm")))
