@@ -277,7 +277,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for torch: written by plainrl 0.2.0, checksum a867995ecb ----
+# ---- Plumbing for torch: written by plainrl 0.2.0, checksum ddee8b385c ----
 
 import collections
 import contextlib
@@ -506,8 +506,10 @@ def limit_jax_threads(args: Args, env_options: dict[str, Any]) -> None:
     rollout_size = args.num_envs * getattr(args, "num_steps", 1)
     batch_size = getattr(args, "batch_size", None) or rollout_size // getattr(args, "num_minibatches", 1)
     width = int(np.max(getattr(args, "hidden_sizes", None) or 1))
-    if not convolves and args.env_backend != "playground" and batch_size * width**2 <= 256**3:
-        os.environ.setdefault("PJRT_NPROC", "1")
+    products = batch_size * width**2
+    if not convolves and args.env_backend != "playground" and products <= 256**3:
+        second_pays = products >= 256 * 128**2 and getattr(args, "num_seeds", 1) == 1  # Seeds take a core each.
+        os.environ.setdefault("PJRT_NPROC", str(min(2, usable_cores()) if second_pays else 1))
 
 
 def set_up_torch(args: Args) -> torch.device:

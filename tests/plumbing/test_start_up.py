@@ -81,7 +81,9 @@ def test_a_bad_flag_is_refused_early_unless_a_default_needs_torch(script):
 @pytest.mark.parametrize(
     ("name", "flags", "variables", "threads"),
     [
-        ("sac_jax", {}, {}, "1"),
+        ("dqn_jax", {}, {}, "1"),
+        ("sac_jax", {}, {}, str(min(2, PPO.usable_cores()))),
+        ("ppo_pure_jax", {"num_envs": 64, "num_seeds": 4}, {}, "1"),
         ("ppo_pure_jax", {}, {}, "1"),
         ("sac_jax", {}, {"PJRT_NPROC": "3"}, "3"),
         ("sac_jax", {"hidden_sizes": (1024, 1024)}, {}, None),
@@ -90,7 +92,7 @@ def test_a_bad_flag_is_refused_early_unless_a_default_needs_torch(script):
         ("dqn_atari_jax", {"hidden_sizes": (8,)}, {}, None),
     ],
 )
-def test_jax_gets_one_thread_for_small_networks_alone(name, flags, variables, threads, monkeypatch):
+def test_jax_gets_few_threads_for_small_networks_alone(name, flags, variables, threads, monkeypatch):
     script = Script(name)
     if script.atari:
         need_libraries("EGL", "OpenGL")
