@@ -13,12 +13,20 @@ from plainrl.fold.halves import split
 from plainrl.fold.writer import lower_half
 
 SCRIPTS = {path.stem: path for path in sorted(Path(__file__).parent.glob("[a-z]*.py"))}
-COMMANDS = {"refresh": "fold.refresh", "sweep": "benchmark.sweep", "report": "benchmark.report"}
+COMMANDS = {
+    "refresh": "fold.refresh",
+    "export": "export.command",
+    "sweep": "benchmark.sweep",
+    "tune": "benchmark.tune",
+    "report": "benchmark.report",
+}
 USAGE = """\
 usage: plainrl SCRIPT [FLAG ...]    train with a script, as in: plainrl ppo --env-id CartPole-v1
        plainrl copy SCRIPT [DEST]   make a script a file of your own
        plainrl refresh FILE...      bring the plumbing of such a file up to date
+       plainrl export RUN FILE      write a run's policy for other programs, as ONNX or for JAX
        plainrl sweep SUITE          run every variant on every env with every seed
+       plainrl tune SUITE           search a suite's ranges, and write a suite of the best settings
        plainrl report DIR           write figures and tables for a folder of runs
 
 Each takes --help. The scripts:
@@ -37,7 +45,8 @@ def missing_module(error: ModuleNotFoundError) -> str:
         if match:
             extras.setdefault(match[2], []).append(match[1])
     for extra, requirements in extras.items():
-        if str(error.name).partition(".")[0] in (re.split(r"\W", requirement)[0] for requirement in requirements):
+        names = [re.split(r"[^\w-]", requirement)[0].replace("-", "_") for requirement in requirements]
+        if str(error.name).partition(".")[0] in names:
             packages = " ".join(f'"{requirement}"' for requirement in requirements)
             return f"{error}. It is in the extra plainrl[{extra}]. Add that with: pip install {packages}"
     return f"{error}."

@@ -16,7 +16,8 @@ import tyro
 from plainrl.__main__ import missing_module
 from plainrl.benchmark.flags import command_line
 from plainrl.benchmark.folders import CONFIG, has_sound_config
-from plainrl.benchmark.suite import Cell, Setting, SweepError, require, require_among
+from plainrl.benchmark.settings import Setting, SweepError, require, require_among
+from plainrl.benchmark.suite import Cell
 
 # Cells that differ only in these share one trial of their env. Any other flag, a user's own too, may shape the env.
 LEARNING_FLAGS = frozenset(

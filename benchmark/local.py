@@ -8,7 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import filelock
 import psutil
@@ -107,31 +107,65 @@ def stop_runs(runs: list[Active]) -> None:
             run.process.wait()
 
 
-def run_locally(jobs: list[Job], workers: int | None) -> None:
-    shares = choose_shares(workers, len(jobs))
-    waiting = collections.deque(jobs)
-    active: dict[int, Active] = {}  # By worker.
-    failures = 0
-    # An exception from a signal could strike between a process's start and its being noted, and leave it behind.
-    with deferring_signals(), progress_bar(len(jobs)) as bar, contextlib.ExitStack() as cleanup:
-        while (waiting or active) and not STOP_REQUESTS:
-            for worker, share in enumerate(shares):
-                if worker in active and active[worker].process.poll() is not None:
-                    run = active.pop(worker)
-                    run.stack.close()
-                    if run.job.failed:
-                        failures += 1
-                        bar.write(f"{run.job} failed: see {run.job.folder / LOG}", file=sys.stderr)
-                while worker not in active and waiting:
-                    started = start(waiting.popleft(), share)
-                    if started:
-                        active[worker] = started
-                        cleanup.push(started.stack)
+class Workers(contextlib.ExitStack):
+    """Each runs one job at a time. In the block, a signal only sets STOP_REQUESTS, and leaving it stops the runs."""
 
-            ended = len(jobs) - len(waiting) - len(active)
-            under_way = sum(run.fraction_done() for run in active.values())
-            bar.desc = f"{ended}/{len(jobs)} runs ended, {failures} failed, {len(active)} running"
+    pause = 0.2  # Seconds between looks at the runs.
+
+    def __init__(self, shares: list[Share]) -> None:
+        super().__init__()
+        self.shares = shares
+        self.active: dict[int, Active] = {}  # By worker.
+
+    def __enter__(self) -> Self:
+        # An exception from a signal could strike between a process's start and its being noted, and leave it behind.
+        self.enter_context(deferring_signals())
+        self.cleanup = self.enter_context(contextlib.ExitStack())
+        self.callback(lambda: stop_runs(list(self.active.values())))
+        return self
+
+    @property
+    def jobs(self) -> list[Job]:
+        return [run.job for run in self.active.values()]
+
+    def has_room(self) -> bool:
+        return len(self.active) < len(self.shares)
+
+    def start(self, job: Job) -> bool:
+        """False if another process has the run, or has finished it meanwhile."""
+        worker = min(set(range(len(self.shares))) - self.active.keys())
+        started = start(job, self.shares[worker])
+        if started:
+            self.active[worker] = started
+            self.cleanup.push(started.stack)
+        return bool(started)
+
+    def reap(self) -> list[Job]:
+        """The jobs that have ended since the last call."""
+        ended = {worker: run for worker, run in self.active.items() if run.process.poll() is not None}
+        for worker, run in ended.items():
+            del self.active[worker]
+            run.stack.close()
+        return [run.job for run in ended.values()]
+
+    def cancel(self, job: Job) -> None:
+        stop_runs([run for run in self.active.values() if run.job == job])
+
+
+def run_locally(jobs: list[Job], workers: int | None) -> None:
+    waiting = collections.deque(jobs)
+    failures = 0
+    with Workers(choose_shares(workers, len(jobs))) as pool, progress_bar(len(jobs)) as bar:
+        while (waiting or pool.active) and not STOP_REQUESTS:
+            for job in pool.reap():
+                if job.failed:
+                    failures += 1
+                    bar.write(f"{job} failed: see {job.folder / LOG}", file=sys.stderr)
+            while waiting and pool.has_room():
+                pool.start(waiting.popleft())
+
+            ended = len(jobs) - len(waiting) - len(pool.active)
+            under_way = sum(run.fraction_done() for run in pool.active.values())
+            bar.desc = f"{ended}/{len(jobs)} runs ended, {failures} failed, {len(pool.active)} running"
             bar.update(min(len(jobs), ended + under_way) - bar.n)
-            time.sleep(0.2)
-        if STOP_REQUESTS:
-            stop_runs(list(active.values()))
+            time.sleep(pool.pause)

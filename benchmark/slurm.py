@@ -13,11 +13,13 @@ import filelock
 import submitit
 
 from plainrl.benchmark.jobs import Job, ask_to_stop
-from plainrl.benchmark.suite import Suite, SweepError, require
+from plainrl.benchmark.settings import SweepError, require
+from plainrl.benchmark.suite import Suite
 
 JOB_ID = "slurm-job.txt"
 ARRAY_SIZE = 1000  # Slurm's default limit is 1001.
 MAX_TIMEOUTS = 50  # A run that never reaches a checkpoint in time must not come back for ever.
+POLL_SECONDS = 5  # Each look at the queue is a call to the cluster's one controller.
 DEFAULTS = {"job_name": "plainrl", "time": 240, "signal_delay_s": 90, "stderr_to_stdout": True}
 
 
@@ -94,21 +96,55 @@ def is_queued(job: Job, queued: set[str]) -> bool:
     return record.exists() and record.read_text() in queued
 
 
+def submit_array(jobs: list[Job], executor: submitit.SlurmExecutor) -> str:
+    """Returns the array's id."""
+    save_seconds = executor.parameters["signal_delay_s"] * 2 / 3
+    try:
+        handles = executor.submit_array([Task(job, save_seconds) for job in jobs])
+    except submitit.core.utils.FailedJobError as error:
+        raise SweepError(f"sbatch refused the jobs. Check the suite's [slurm] table. {error}") from error
+    for job, handle in zip(jobs, handles):
+        (job.folder / JOB_ID).write_text(handle.job_id)
+    return handles[0].job_id.partition("_")[0]
+
+
 def submit(jobs: list[Job], executor: submitit.SlurmExecutor) -> None:
     queued = queued_ids()
     due = [job for job in jobs if not is_queued(job, queued)]
     for job in due:
         if job.failed:
             print(job.failure(), file=sys.stderr)
-    save_seconds = executor.parameters["signal_delay_s"] * 2 / 3
     for first in range(0, len(due), ARRAY_SIZE):
-        batch = due[first : first + ARRAY_SIZE]
-        try:
-            handles = executor.submit_array([Task(job, save_seconds) for job in batch])
-        except submitit.core.utils.FailedJobError as error:
-            raise SweepError(f"sbatch refused the jobs. Check the suite's [slurm] table. {error}") from error
-        for job, handle in zip(batch, handles):
-            (job.folder / JOB_ID).write_text(handle.job_id)
-        array_id = handles[0].job_id.partition("_")[0]
-        print(f"Slurm job {array_id}")
+        print(f"Slurm job {submit_array(due[first : first + ARRAY_SIZE], executor)}")
     print(f"{len(due)} submitted, {len(jobs) - len(due)} already in the queue.")
+
+
+class Queue(contextlib.ExitStack):
+    """Slurm in the place of `local.Workers`. Leaving the block leaves the jobs to run, for a later command to find."""
+
+    pause = POLL_SECONDS
+
+    def __init__(self, executor: submitit.SlurmExecutor, size: int) -> None:
+        super().__init__()
+        self.executor = executor
+        self.size = size
+        self.jobs: list[Job] = []
+        self.queued = queued_ids()
+
+    def has_room(self) -> bool:
+        return len(self.jobs) < self.size
+
+    def start(self, job: Job) -> bool:
+        if not is_queued(job, self.queued):
+            submit_array([job], self.executor)
+        self.jobs.append(job)
+        return True
+
+    def reap(self) -> list[Job]:
+        self.queued = queued_ids()
+        ended = [job for job in self.jobs if not is_queued(job, self.queued)]
+        self.jobs = [job for job in self.jobs if job not in ended]
+        return ended
+
+    def cancel(self, job: Job) -> None:
+        subprocess.run(["scancel", (job.folder / JOB_ID).read_text()], capture_output=True)

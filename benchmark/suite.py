@@ -1,28 +1,17 @@
 """Reads a suite's TOML file into cells: one for each variant on each of its envs."""
 
-import contextlib
 import dataclasses
-import json
-import re
 import tomllib
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from plainrl.__main__ import SCRIPTS, suggestion
+from plainrl.__main__ import SCRIPTS
 from plainrl.benchmark.folders import folder_name
+from plainrl.benchmark.grids import combination_count, combinations, take_searches
+from plainrl.benchmark.settings import Setting, SweepError, entries, flag_entries, merge, require, require_among
 
 SUITES = {path.stem: path for path in sorted((Path(__file__).parent / "suites").glob("*.toml"))}
 MAX_RUNS = 100_000
-
-
-class SweepError(Exception):
-    """A fault whose message says it all, so the command line shows it without a traceback."""
-
-
-class Setting(NamedTuple):
-    value: Any
-    place: str  # The file and the dotted key that gave it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +21,8 @@ class Cell:
     script: Path
     settings: dict[str, Setting]  # By flag, spelt with `-`.
     seeds: list[int]
+    family: str  # The variant as the suite names it. A grid's combinations and a search's trials share it.
+    ranges: dict[str, Setting]  # Its `tune` table.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +31,7 @@ class Suite:
     seeds: list[int]
     cells: list[Cell]
     slurm: dict[str, Setting]
+    import_paths: list[Path]  # Where its runs look for modules, beside their script's folder.
 
 
 class Layer(NamedTuple):
@@ -52,43 +44,7 @@ class Variant(NamedTuple):
     envs: list[str]
     seeds: list[int]
     layers: list[Layer]
-
-
-def require(condition: Any, place: str, message: str) -> None:
-    if not condition:
-        raise SweepError(f"{place}: {message}")
-
-
-def require_among(name: Any, choices: Iterable[str], place: str, kind: str) -> None:
-    if not isinstance(name, str) or name not in choices:
-        hint = suggestion(str(name), choices) or f" Choose from: {', '.join(choices) or 'none'}."
-        raise SweepError(f"{place}: There is no {kind} {name}.{hint}")
-
-
-def toml_key(key: str) -> str:
-    """A key as the file must spell it: bare, or in quotes."""
-    if re.fullmatch(r"[\w-]+", key):
-        return key
-    return json.dumps(key, ensure_ascii=False)
-
-
-def entries(table: Setting | None, separator: str = ".") -> dict[str, Setting]:
-    """A table's values, each with its place."""
-    if table is None:
-        return {}
-    require(isinstance(table.value, dict), table.place, f"This must be a table, not {table.value!r}.")
-    return {key: Setting(value, table.place + separator + toml_key(key)) for key, value in table.value.items()}
-
-
-def flag_entries(table: Setting | None) -> dict[str, Setting]:
-    flags: dict[str, Setting] = {}
-    for key, setting in entries(table).items():
-        flag = key.replace("_", "-")
-        require(flag not in flags, setting.place, "This is set twice, with - and with _.")
-        own = flag in ("seed", "num-seeds", "run-dir")
-        require(not own, setting.place, "The sweep sets this, from `seeds` and --out.")
-        flags[flag] = setting
-    return flags
+    searches: dict[str, dict[str, Setting]]  # Its `grid` and `tune` tables.
 
 
 def named_tables(table: Setting | None, place: str, kind: str) -> dict[str, Setting]:
@@ -139,7 +95,7 @@ def read_variant(
     table: Setting, earlier: dict[str, Variant], envs: dict[str, Any], seeds: list[int], suite: Path
 ) -> Variant:
     flags = flag_entries(table)  # The variant's own keys are taken out below, which leaves the script's flags.
-    variant = Variant(script=None, envs=list(envs), seeds=seeds, layers=[])
+    variant = Variant(script=None, envs=list(envs), seeds=seeds, layers=[], searches={"grid": {}, "tune": {}})
     if "extends" in flags:
         parent = flags.pop("extends")
         require_among(parent.value, earlier, parent.place, "earlier variant")
@@ -153,40 +109,23 @@ def read_variant(
         variant = variant._replace(seeds=choose_seeds(flags.pop("only-seeds"), seeds))
 
     env_tables = entries(flags.pop("envs", None))
-    layers = [*variant.layers, Layer(None, flags)]
+    env_layers = []
     for env, env_table in env_tables.items():
         require_among(env, variant.envs, env_table.place, "env of this variant named")
-        layers.append(Layer(env, flag_entries(env_table)))
-    return variant._replace(layers=layers)
+        env_layers.append(Layer(env, flag_entries(env_table)))
+    searches = take_searches(flags, [layer.flags for layer in env_layers], variant.searches)
+    return variant._replace(layers=[*variant.layers, Layer(None, flags), *env_layers], searches=searches)
 
 
-def as_table(value: Any) -> dict[str, Any] | None:
-    """A TOML table, or a string that holds a JSON object. None for anything else."""
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError):
-            value = json.loads(value)
-    return value if isinstance(value, dict) else None
-
-
-def lay_over(earlier: Setting, later: Setting) -> Setting:
-    later_table = as_table(later.value)
-    if later_table is None or earlier.value == "None":
-        return later
-    earlier_table = as_table(earlier.value)
-    if earlier_table is None:
-        raise SweepError(f"{earlier.place}: This must be a table or a JSON object, to merge with {later.place}.")
-    if earlier_table.keys() <= later_table.keys():
-        return later  # Spelt as it was written, which is how a run that goes on has it saved.
-    return Setting(earlier_table | later_table, later.place)
-
-
-def merge(tables: Iterable[dict[str, Setting]]) -> dict[str, Setting]:
-    """Later tables win, and within a flag such as env-kwargs they win key by key."""
-    merged: dict[str, Setting] = {}
-    for table in tables:
-        for flag, setting in table.items():
-            merged[flag] = lay_over(merged[flag], setting) if flag in merged else setting
-    return merged
+def read_import_paths(setting: Setting | None, suite: Path) -> list[Path]:
+    folders = [] if suite in SUITES.values() else [suite.absolute().parent]
+    if setting:
+        listed = isinstance(setting.value, list) and all(isinstance(name, str) for name in setting.value)
+        require(listed, setting.place, 'This must be a list of folders, like ["../envs"].')
+        for name in setting.value:
+            folders.append((suite.parent / Path(name).expanduser()).resolve())
+            require(folders[-1].is_dir(), setting.place, f"There is no folder {folders[-1]}.")
+    return folders
 
 
 def read_toml(path: Path, name: str) -> dict[str, Any]:
@@ -203,7 +142,7 @@ def read_suite(name: str) -> Suite:
     path = SUITES.get(name, Path(name))
     sections = entries(Setting(read_toml(path, name), name), separator=": ")
     for key, section in sections.items():
-        require_among(key, ("seeds", "args", "envs", "variants", "slurm"), section.place, "key")
+        require_among(key, ("seeds", "args", "envs", "variants", "slurm", "import-paths"), section.place, "key")
 
     seeds = read_seeds(sections.get("seeds", Setting(None, f"{name}: seeds")))
     shared_flags = flag_entries(sections.get("args"))
@@ -214,16 +153,24 @@ def read_suite(name: str) -> Suite:
     run_count = 0
     for label, table in named_tables(sections.get("variants"), name, "variants").items():
         variants[label] = read_variant(table, variants, env_flags, seeds, path)
-        run_count += len(variants[label].envs) * len(variants[label].seeds)
+        variant = variants[label]
+        run_count += len(variant.envs) * len(variant.seeds) * combination_count(variant.searches["grid"])
         require(run_count <= MAX_RUNS, name, f"A suite may have at most {MAX_RUNS:,} runs. Split this one.")
 
     cells = []
-    for label, variant in variants.items():
+    folders = set()
+    for family, variant in variants.items():
         assert variant.script
-        for env in variant.envs:
-            variant_flags = [layer.flags for layer in variant.layers if layer.env in (None, env)]
-            settings = merge([shared_flags, env_flags[env], *variant_flags])
-            # Otherwise each script would train on its own default env, under this one's name.
-            require("env-id" in settings, env_tables[env].place, "This needs an env-id.")
-            cells.append(Cell(label, env, variant.script, settings, variant.seeds))
-    return Suite(path, seeds, cells, flag_entries(sections.get("slurm")))
+        for label, chosen in combinations(family, variant.searches["grid"]):
+            folder = folder_name(label).casefold()
+            require(folder not in folders, name, f"{label} would share another variant's folder. Rename one.")
+            folders.add(folder)
+            for env in variant.envs:
+                variant_flags = [layer.flags for layer in variant.layers if layer.env in (None, env)]
+                settings = merge([shared_flags, env_flags[env], *variant_flags, chosen])
+                # Otherwise each script would train on its own default env, under this one's name.
+                require("env-id" in settings, env_tables[env].place, "This needs an env-id.")
+                ranges = variant.searches["tune"]
+                cells.append(Cell(label, env, variant.script, settings, variant.seeds, family, ranges))
+    import_paths = read_import_paths(sections.get("import-paths"), path)
+    return Suite(path, seeds, cells, flag_entries(sections.get("slurm")), import_paths)

@@ -4,7 +4,6 @@ The same command again skips the finished runs and goes on with the others.
 """
 
 import dataclasses
-import io
 import shlex
 import sys
 from collections.abc import Sequence
@@ -13,10 +12,11 @@ from pathlib import Path
 import filelock
 import tyro
 
-from plainrl.__main__ import missing_module
+from plainrl.benchmark.console import as_a_command
 from plainrl.benchmark.local import run_locally
 from plainrl.benchmark.plan import make_plan
-from plainrl.benchmark.suite import SweepError, read_suite, require, require_among
+from plainrl.benchmark.settings import require, require_among
+from plainrl.benchmark.suite import read_suite
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,18 +36,19 @@ def sweep(options: Options) -> bool:
     require(options.workers is None or options.workers > 0, "--workers", "This must be 1 or more.")
     require(not (options.workers and options.slurm), "--workers", "On Slurm, set array-parallelism in [slurm] instead.")
     suite = read_suite(options.suite)
-    variants = dict.fromkeys(cell.variant for cell in suite.cells)
+    variants = dict.fromkeys(name for cell in suite.cells for name in (cell.family, cell.variant))
     for variant in options.only:
         require_among(variant, variants, "--only", "variant named")
+    chosen = {cell.variant for cell in suite.cells if {cell.family, cell.variant} & set(options.only or variants)}
+    if any(cell.ranges for cell in suite.cells):
+        print("note: A sweep leaves `tune` tables aside. plainrl tune searches them.", file=sys.stderr)
     out = options.out or Path("runs", suite.path.stem)
     if options.slurm:
-        try:
-            from plainrl.benchmark import slurm  # A local sweep needs no extra.
-        except ModuleNotFoundError as error:
-            raise SweepError(missing_module(error)) from error
+        from plainrl.benchmark import slurm  # A local sweep needs no extra.
+
         executor = slurm.make_executor(suite, out)
     plan = make_plan(suite, out, options.refresh_scripts, options.check_envs)
-    jobs = [job for job in plan.jobs if job.variant in options.only or not options.only]
+    jobs = [job for job in plan.jobs if job.variant in chosen]
     due = [job for job in jobs if not job.finished]
     print(f"{len(jobs)} runs in {out}: {len(jobs) - len(due)} finished, {len(due)} to do.", flush=True)
     if options.dry_run:
@@ -79,16 +80,9 @@ def sweep(options: Options) -> bool:
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A pipe on Windows can't take every user's names.
-        sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        options = tyro.cli(Options, args=argv, description=__doc__)
-        if not sweep(options):
+    with as_a_command():
+        if not sweep(tyro.cli(Options, args=argv, description=__doc__)):
             sys.exit(1)
-    except (SweepError, OSError) as error:
-        sys.exit(f"error: {error}")
-    except KeyboardInterrupt:
-        sys.exit(130)  # As a shell reports Ctrl-C.
 
 
 if __name__ == "__main__":
