@@ -72,6 +72,9 @@ class Args:
     wandb_project_name: str = "plainrl"  # The W&B project
     wandb_entity: str | None = None  # The W&B user or team
     eval_env_kwargs: str = "{}"  # JSON laid over --env-kwargs in evaluation, as for levels that training never saw
+    eval_stochastic: bool = False  # Evaluate with the policy's own sampling, as at the end of training
+    keep_best: bool = False  # Keep the agent of the best evaluation, in the run's best/
+    init_from: str | None = None  # Start from the weights and normalisers of the run in this folder
     # ---- End of the run flags ----
 
     def __post_init__(self) -> None:
@@ -340,7 +343,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for atari, jax: written by plainrl 0.2.0, checksum 8d9261c798 ----
+# ---- Plumbing for atari, jax: written by plainrl 0.2.0, checksum 8eeadc50f5 ----
 
 import collections
 import contextlib
@@ -352,6 +355,7 @@ import importlib.metadata
 import importlib.util
 import inspect
 import json
+import operator
 import os
 import re
 import shlex
@@ -360,20 +364,24 @@ import struct
 import sys
 import threading
 import time
+import types
 import uuid
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from statistics import fmean
 from typing import IO, Annotated, TypeVar, get_args, get_origin, get_type_hints
 
 import filelock
 import flax.serialization
 import google_crc32c
+import gymnasium as gym
 import platformdirs
 import tyro
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tqdm import tqdm
+
+FORMER_DEFAULTS: dict[str, Any] = {}  # For a script that has changed some. Its `train` must take `run.args`.
 
 
 class RunError(Exception):
@@ -500,6 +508,8 @@ def check_env_flags(args: Args) -> None:
     require(
         args.env_backend != "envpool" or not getattr(args, "env_wrappers", ()), fault, "env_wrappers", "env_backend"
     )
+    fault = "--keep-best chooses among evaluations: raise --eval-episodes."
+    require(args.eval_episodes or not getattr(args, "keep_best", False), fault, "keep_best", "eval_episodes")
     fault = "--capture-video films an evaluation: raise --eval-episodes."
     require(args.eval_episodes or not args.capture_video, fault, "capture_video", "eval_episodes")
 
@@ -625,6 +635,14 @@ class Transitions(NamedTuple):
 def stack_steps(steps: Sequence[Any]) -> Any:
     """Named tuples of arrays (envs, ...) -> one such tuple, of arrays (steps, envs, ...)."""
     return type(steps[0])(*map(np.array, zip(*steps)))
+
+
+def is_flattenable(space: gym.Space) -> bool:
+    """Text could be flattened, but into the numbers of its letters, which no network here can read."""
+    try:
+        return space.is_np_flattenable and not isinstance(space, gym.spaces.Text)
+    except NotImplementedError:
+        return False
 
 
 class Tally:
@@ -1113,10 +1131,12 @@ class Script(NamedTuple):
     path: Path
     args_class: type
     agent_class: type
-    envs_class: type
+    envs_class: Any
     env_options: Callable[..., dict[str, Any]]
     train: Callable[..., dict[str, Any]]
     evaluate: Callable[..., list[float]]
+    space_records: Callable[..., list[Any]]
+    former_defaults: dict[str, Any]
 
     def hash(self) -> str:
         return hashlib.sha256(self.path.read_bytes()).hexdigest()
@@ -1231,7 +1251,16 @@ def clear_memory(player: Agent, step: Any = None) -> None:
         player.start_episodes()
 
 
-def play_episode(envs: Any, player: Agent, videos: Path | None) -> float:
+def acting_options(args: Args, agent: Agent) -> dict[str, Any]:
+    """For `act`. With --eval-stochastic, they are those of the last step of training."""
+    if not args.eval_stochastic:
+        return {}
+    epsilon = 0.0 if getattr(args, "noisy", False) else getattr(args, "end_e", 0.0)  # Noisy weights take its place.
+    options = {"explore": True, "epsilon": epsilon}
+    return {name: value for name, value in options.items() if name in inspect.signature(agent.act).parameters}
+
+
+def play_episode(envs: Any, player: Agent, videos: Path | None, **options: Any) -> float:
     """The return of the single env's next episode."""
     with contextlib.ExitStack() as stack:
         if videos:
@@ -1245,7 +1274,7 @@ def play_episode(envs: Any, player: Agent, videos: Path | None) -> float:
             raise_if_stopped()
             if videos:
                 video.append_data(envs.vector.render()[0])
-            transitions, episodes = envs.step(player.act(envs.observations))
+            transitions, episodes = envs.step(player.act(envs.observations, **options))
             clear_memory(player, transitions)
             if episodes:
                 return episodes[0]["charts/episodic_return"]
@@ -1264,7 +1293,8 @@ def play_episodes(script: Script, args: Args, agent: Agent, videos: Path | None)
     with script.envs_class(evaluation_args(args), 1, "evaluation", args.eval_max_steps) as envs:
         fault = "The agent can't play the evaluation's env, which has other spaces than training's."
         require(envs.spaces == getattr(agent, "spaces", envs.spaces), fault, "eval_env_kwargs")
-        return [play_episode(envs, player, videos) for _ in range(args.eval_episodes)]
+        options = acting_options(args, player)
+        return [play_episode(envs, player, videos, **options) for _ in range(args.eval_episodes)]
 
 
 def describe_spaces(envs: Any) -> dict[str, Any]:
@@ -1282,16 +1312,23 @@ def require_same_spaces(folder: Path, trained: dict[str, Any] | None, envs: Any)
         require(trained["sizes"] == given["sizes"], fault, "env_id")
 
 
-def restore_agent(script: Script, folder: Path, args: Args | None) -> Any:
-    saved, config = script.open_run(folder) if (folder / "config.json").exists() or not args else (args, {})
-    args = args or saved
+def open_trained_run(script: Script, folder: Path, args: Args | None = None) -> tuple[Args, dict[str, Any], Any]:
+    """A single run's flags, its config.json, and its spaces if those are known or differ from the env's of `args`."""
+    saved, config = script.open_run(folder)
     fault = f"{folder} holds several seeds. Name the folder of one, such as {folder / str(saved.seed)}."
-    require(not config or getattr(saved, "num_seeds", 1) == 1, fault)
-    trained = config.get("spaces")
-    if not trained and (saved.env_id, saved.env_kwargs) != (args.env_id, args.env_kwargs):
+    require(getattr(saved, "num_seeds", 1) == 1, fault)
+    spaces = config.get("spaces")
+    if args and not spaces and (saved.env_id, saved.env_kwargs) != (args.env_id, args.env_kwargs):
         # Version 0.1.0 recorded no spaces. Its env may be one that can't be made here.
         with contextlib.suppress(RunError), script.envs_class(saved, 1, "evaluation") as envs:
-            trained = describe_spaces(envs)
+            spaces = describe_spaces(envs)
+    return saved, config, spaces
+
+
+def restore_agent(script: Script, folder: Path, args: Args | None) -> Any:
+    has_config = (folder / "config.json").exists() or not args
+    saved, config, trained = open_trained_run(script, folder, args) if has_config else (args, {}, None)
+    args = args or saved
     with script.envs_class(args, 1, "evaluation") as envs:
         require_same_spaces(folder, trained, envs)
         agent = script.agent_class(args, envs.spaces)
@@ -1299,13 +1336,82 @@ def restore_agent(script: Script, folder: Path, args: Args | None) -> Any:
     return agent
 
 
-EVALUATION_FLAGS = ("eval_e", "eval_episodes", "eval_max_steps", "eval_env_kwargs", "capture_video")
+# These entries of a state belong to a run's course, as do all with "optimizer" in their names.
+NOT_INHERITED = ("updates", "generator", "key", "sums")
+MEANING_FLAGS = ("norm_obs", "v_min", "v_max", "dueling")  # With these changed, the same weights mean something else.
+
+
+def learned_leaves(tree: Any, left_out: Collection[str], path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], Any]:
+    """A state's arrays and numbers, by the keys that lead to each."""
+    if not isinstance(tree, dict | list):
+        return {path: tree}
+    leaves: dict[tuple[Any, ...], Any] = {}
+    for key, member in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        if key not in left_out and "optimizer" not in str(key):
+            leaves |= learned_leaves(member, left_out, (*path, key))
+    return leaves
+
+
+def take_weights(agent: Agent, saved: dict[str, Any], left_out: Collection[str] = NOT_INHERITED) -> None:
+    """Arrays are paired by their order in each network, since a mask can change their names."""
+    state = agent.state()
+    ours = learned_leaves(state, left_out)
+    theirs = learned_leaves(saved, left_out)
+    for part in dict.fromkeys(path[:2] for path in ours):
+        paths = [path for path in ours if path[:2] == part]
+        values = [value for path, value in theirs.items() if path[:2] == part]
+        shapes = [np.shape(ours[path]) for path in paths]
+        given = [np.shape(value) for value in values]
+        fault = f"Its {part[-1]} has the shapes {given!s:.400}, but these flags and this env need {shapes!s:.400}."
+        require(given == shapes, fault, "init_from")
+        for path, value in zip(paths, values):
+            functools.reduce(operator.getitem, path[:-1], state)[path[-1]] = value
+    agent.load(state)
+
+
+def inherit(script: Script, args: Args, agent: Agent, envs: Any) -> None:
+    folder = Path(str(args.init_from))
+    try:
+        saved, config, spaces = open_trained_run(script, folder, args)
+        require_same_spaces(folder, spaces, envs)
+        for name in MEANING_FLAGS:
+            value = getattr(saved, name, None)
+            fault = f"Its networks need {as_flag(name)} {value}, but this run has {getattr(args, name, None)}."
+            require(value == getattr(args, name, None), fault, name)
+        states: list[dict[str, Any]] = []
+        script.load_run(folder, config, agent=types.SimpleNamespace(load=states.append))
+        # A saved temperature is a multiple of its run's --alpha, so it would override a new one.
+        same_alpha = all(getattr(saved, name, None) == getattr(args, name, None) for name in ("alpha", "autotune"))
+        take_weights(agent, states[0], NOT_INHERITED if same_alpha else (*NOT_INHERITED, "temperature"))
+    except RunError as error:
+        error.args = (f"Can't start from {folder}. {getattr(error, 'cause', error)}",)
+        raise
+
+
+def first_defaults(script: Script, config: dict[str, Any]) -> dict[str, Any]:
+    """Of the flags whose default has changed, as they were when the run was started."""
+    if config:
+        recorded = {name: from_json(value, None) for name, value in config.get("defaults", {}).items()}
+        return script.former_defaults | recorded
+    return {name: getattr(script.args_class, name) for name in script.former_defaults}
+
+
+def with_first_defaults(script: Script, args: Args, saved: Args, config: dict[str, Any]) -> Args:
+    """A flag that was at its default then, and is at its default now, keeps its saved value."""
+    kept = {}
+    for name, default in first_defaults(script, config).items():
+        if getattr(saved, name) == default and getattr(args, name) == getattr(script.args_class, name):
+            kept[name] = default
+    return dataclasses.replace(args, **kept) if kept else args
+
+
+EVALUATION_FLAGS = ("eval_e", "eval_episodes", "eval_max_steps", "eval_env_kwargs", "eval_stochastic", "capture_video")
 
 
 # What may change when a run goes on.
 FREE_FLAGS = {
     *("total_timesteps", "run_dir", "checkpoint_frequency", "eval_frequency", *EVALUATION_FLAGS),
-    *("cuda", "compile", "log_info", "log_frequency", "track"),
+    *("cuda", "compile", "log_info", "log_frequency", "track", "keep_best"),
 }
 FREE_PREFIXES = ("torch_", "wandb_")
 
@@ -1333,6 +1439,9 @@ class RunFolder(contextlib.ExitStack):
         self.changed: list[str] = []  # The flags that differ from the saved ones.
         if holds_run(self.folder):
             saved, self.config = self.script.open_run(self.folder)
+            fault = f"{self.folder} holds an agent alone. To train it further, start a new run with --init-from."
+            require("best_of_run" not in self.config, fault)
+            self.args = with_first_defaults(self.script, self.args, saved, self.config)
             self.compare_flags(saved)
         self.id = self.config.get("id", uuid.uuid4().hex)
         self.result_step = self.result()["global_step"] if (self.folder / "result.json").exists() else 0
@@ -1382,18 +1491,19 @@ class RunFolder(contextlib.ExitStack):
             starts = [{"global_step": 0, "script_hash": self.config.get("script_hash")}]
         if starts and starts[-1]["script_hash"] != script_hash:
             notice(f"{self.script.path.name} differs from the script that last trained this run.")
-        self.write_json(
-            "config.json",
-            args=vars(self.args),
-            env_options=self.script.env_options(self.args),
-            spaces=spaces,
-            device=device,
-            versions=library_versions(),
-            script={"name": self.script.name, "file": self.script.path.name},
-            script_hash=script_hash,
-            starts=[*starts, {"global_step": self.first_step, "script_hash": script_hash}],
-            id=self.id,
-        )
+        self.config = {
+            "args": vars(self.args),
+            "defaults": first_defaults(self.script, self.config),
+            "env_options": self.script.env_options(self.args),
+            "spaces": spaces,
+            "device": device,
+            "versions": library_versions(),
+            "script": {"name": self.script.name, "file": self.script.path.name},
+            "script_hash": script_hash,
+            "starts": [*starts, {"global_step": self.first_step, "script_hash": script_hash}],
+            "id": self.id,
+        }
+        self.write_json("config.json", **self.config)
 
     def resume_command(self) -> str:
         return shlex.join([sys.executable, str(self.script.path), "--resume", str(self.folder)])
@@ -1414,6 +1524,41 @@ def refuse_full_disk(error: BaseException | None, folder: Path) -> None:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         cure = "Make room, and --resume goes on from its last checkpoint."
         raise refusal(f"Can't write to {folder}: {error.strerror}. {cure}") from error
+
+
+class BestAgent:
+    """Its step and score are in its checkpoint, so that a kill can't part them from it."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self.run = run
+        self.folder = run.folder / "best"
+        self.flags = {name: getattr(run.args, name, None) for name in EVALUATION_FLAGS if name != "capture_video"}
+        self.kept: dict[str, Any] = {}
+        if holds_run(self.folder):
+            own = run.script.open_run(self.folder)[1]["id"] == run.id
+            require(own, f"{self.folder} holds another run, where --keep-best would write. Move it.", "keep_best")
+        if (self.folder / "checkpoint.npz").exists():
+            self.kept = load_checkpoint(self.folder)
+        if not run.args.eval_frequency:
+            notice("--keep-best has only the last evaluation to choose from. Add --eval-frequency.")
+
+    def keep(self, agent: Agent, global_step: int, score: float) -> None:
+        self.folder.mkdir(exist_ok=True)
+        write_json_file(self.folder / "config.json", self.run.config | {"best_of_run": True})
+        self.kept = {"global_step": global_step, "eval_return": score, "evaluation": self.flags}
+        save_checkpoint(self.folder, {"agent": agent.state(), "progress": self.kept})
+
+    def consider(self, agent: Agent, global_step: int, score: float) -> None:
+        """Of two equal agents, the later is kept."""
+        if self.kept and self.kept["evaluation"] != self.flags:  # Its score is of another test.
+            with sparing_torch_settings():
+                holder = restore_agent(self.run.script, self.folder, self.run.args)
+            self.keep(holder, self.kept["global_step"], fmean(self.run.script.evaluate(self.run.args, holder, None)))
+        if score >= self.kept.get("eval_return", -math.inf):
+            self.keep(agent, global_step, score)
+
+    def summary(self) -> dict[str, Any]:
+        return {"best_step": self.kept.get("global_step"), "best_eval_return": self.kept.get("eval_return")}
 
 
 CHECKPOINT_SECONDS = 10.0  # Checkpoints by the clock are at least this far apart,
@@ -1448,6 +1593,9 @@ class ScriptRun(RunFolder):
         self.agent: Any = agent
         self.parts = {"agent": agent, **parts}
         require_tracker(self.args)
+        if self.args.init_from and not self.first_step:
+            inherit(self.script, self.args, agent, self.envs)
+        self.best = BestAgent(self) if self.args.keep_best else None
         if not self.lock.is_locked:  # A new run takes its folder only now, with its flags and envs accepted.
             self.take_folder()
             require(self.config or not holds_run(self.folder), f"Another run has just been started in {self.folder}.")
@@ -1461,7 +1609,8 @@ class ScriptRun(RunFolder):
         )
         device = str(getattr(agent, "device", default_device))
         self.tell(f"Training on {device} from step {self.first_step}, in {self.folder}")
-        self.write_config(self.envs and describe_spaces(self.envs), device)
+        records = self.envs and json.dumps(self.script.space_records(self.args, self.envs))  # As text, it is one line.
+        self.write_config(self.envs and describe_spaces(self.envs) | {"records": records}, device)
 
         # A finished run whose budget has grown keeps its curves whole. Any other loses what followed its checkpoint.
         extends_finished_run = 0 < self.first_step == self.result_step
@@ -1565,6 +1714,8 @@ class ScriptRun(RunFolder):
             if not last:
                 error.add_note("This was in an evaluation. If your env can't be open twice, use --eval-frequency 0.")
             raise
+        if self.best:
+            self.best.consider(self.agent, global_step, fmean(returns))
         self.evaluating = False
         self.logger.log({"eval/episodic_return": fmean(returns)}, global_step)
         self.logger.clock_time += time.perf_counter() - started  # charts/SPS is the speed of training alone.
@@ -1588,6 +1739,7 @@ class ScriptRun(RunFolder):
             sps=self.logger.sps,
             train_return=fmean(self.logger.returns) if self.logger.returns else None,
             eval_returns=eval_returns,
+            **(self.best.summary() if self.best else {}),
         )
         return self.result()
 
@@ -1623,6 +1775,104 @@ class ScriptRun(RunFolder):
             raise StopRequested
 
 
+def space_record(space: Any, each_bound: bool = False) -> list[Any]:
+    """The class's name, and its arguments. Without `each_bound`, a Box has only the outermost of its bounds."""
+    if isinstance(space, gym.spaces.Dict):
+        return ["Dict", [[key, space_record(member)] for key, member in space.items()]]
+    if isinstance(space, gym.spaces.Tuple):
+        return ["Tuple", [space_record(member) for member in space]]
+    if isinstance(space, gym.spaces.Discrete):
+        return ["Discrete", int(space.n), int(space.start)]
+    if isinstance(space, gym.spaces.MultiDiscrete):
+        return ["MultiDiscrete", space.nvec.tolist(), space.start.tolist()]
+    if isinstance(space, gym.spaces.MultiBinary):
+        return ["MultiBinary", space.shape]
+    if not is_flattenable(space):
+        return ["Text"]
+    box: Any = space if isinstance(space, gym.spaces.Box) else gym.spaces.flatten_space(space)
+    bounds = (box.low, box.high) if each_bound or not box.low.size else (box.low.min(), box.high.max())
+    return ["Box", *(bound.tolist() for bound in bounds), box.shape, np.dtype(box.dtype).name]
+
+
+def space_records(args: Any, envs: Any) -> list[Any]:
+    """Of the observations and of the actions."""
+    return [space_record(envs.vector.single_observation_space), space_record(envs.vector.single_action_space, True)]
+
+
+def single_spaces(script: Script, args: Args, env: Any) -> Any:
+    """Those of `env`, of a vector env, or else of the run's own env, under a vector env's names."""
+    if env is None:
+        backend: Any = args.env_backend.removesuffix("-async")
+        with script.envs_class(dataclasses.replace(args, env_backend=backend), 1, "evaluation") as envs:
+            env = envs.vector
+    names = "observation_space", "action_space"
+    spaces = {f"single_{name}": getattr(env, f"single_{name}", None) for name in names}
+    if None in spaces.values():
+        spaces = {f"single_{name}": getattr(env, name, None) for name in names}
+    fault = f"`env` must have Gymnasium's observation_space and action_space, and {env!r:.100} doesn't."
+    require(all(isinstance(space, gym.Space) for space in spaces.values()), fault)
+    return types.SimpleNamespace(**spaces)
+
+
+class Translator:
+    def __init__(self, script: Script, args: Args, env: Any) -> None:
+        self.vector = single_spaces(script, args, env)
+        shape = self.vector.single_observation_space.shape or ()
+        actions = self.vector.single_action_space
+        fault = f"This script plays stacks of frames with Discrete actions, but the env has {shape} and {actions}."
+        require(len(shape) == 3 and isinstance(actions, gym.spaces.Discrete), fault)
+        self.spaces = Spaces(shape, int(actions.n))
+
+    def rows(self, observation: Any, mask: Any) -> np.ndarray:
+        return np.asarray(observation)[None]
+
+    def action(self, actions: np.ndarray) -> Any:
+        return actions[0]
+
+
+class SavedPolicy:
+    """It plays one env, as evaluation does, with the normalisers frozen."""
+
+    def __init__(self, script: Script, translator_class: type, folder: Path, env: Any, flags: dict[str, Any]) -> None:
+        self.script = script
+        saved, config, trained_spaces = open_trained_run(script, folder)
+        self.args: Any = dataclasses.replace(saved, capture_video=False, **flags)
+        self.needs_masks = getattr(self.args, "action_mask", False)
+        self.translator = translator_class(script, self.args, env)
+        require_same_spaces(folder, trained_spaces, self.translator)
+        with sparing_torch_settings():
+            self.agent = script.agent_class(self.args, self.translator.spaces)
+        script.load_run(folder, config, agent=self.agent)
+        self.agent.generator = np.random.default_rng(derive_seeds(self.args.seed, "player"))
+        self.options = acting_options(self.args, self.agent)
+
+    def reset(self) -> None:
+        """Call at the start of each episode. A recurrent policy forgets the last one."""
+        clear_memory(self.agent)
+
+    def take_masks(self) -> None:
+        """A mask has no weights, so an agent that was trained without can be made again with."""
+        require(hasattr(self.args, "action_mask"), f"{self.script.path.name} can't obey an action mask.")
+        self.translator.take_masks()
+        self.args = dataclasses.replace(self.args, action_mask=True)
+        unmasked = self.agent
+        with sparing_torch_settings():
+            self.agent = self.script.agent_class(self.args, self.translator.spaces)
+        take_weights(self.agent, unmasked.state())
+        carried = {name: value for name, value in vars(unmasked).items() if name in ("generator", "_memory")}
+        vars(self.agent).update(carried)
+
+    def __call__(self, observation: Any, mask: Any = None) -> Any:
+        """`mask` has an entry for each choice, which is true if it is legal."""
+        if mask is not None and not getattr(self.args, "action_mask", False):
+            self.take_masks()
+        if mask is None and self.needs_masks:
+            given = isinstance(observation, Mapping) and "action_mask" in observation
+            require(given, "This agent was trained with --action-mask. Call policy(observation, mask).")
+            mask = observation["action_mask"]
+        return self.translator.action(self.agent.act(self.translator.rows(observation, mask), **self.options))
+
+
 def respell(word: str, hint: Any) -> list[str]:
     """A flag's value as tyro takes it. People write a count as 1e6, and a W&B sweep writes a tuple as [64, 64]."""
     if get_origin(hint) is tuple:
@@ -1656,6 +1906,18 @@ def respell_flags(argv: Sequence[str], args_class: type) -> list[str]:
     return words
 
 
+def require_no_new_default(script: Script, command_class: type, argv: list[str], args: Any) -> None:
+    """A run keeps its former defaults. If the command itself gives the new value, that must not pass unheeded."""
+    if not (script.former_defaults and args.run_dir and Path(args.run_dir, "config.json").exists()):
+        return
+    kept = with_first_defaults(script, args, *script.open_run(Path(args.run_dir)))
+    given: Any = tyro.cli(command_class, args=argv, default=command_class(kept))
+    for name in script.former_defaults:
+        value = getattr(kept, name)
+        fault = f"{args.run_dir} has {as_flag(name)} {value}. Keep that, or use a new --run-dir."
+        require(getattr(given.training, name) == value, fault, name)
+
+
 def parse_command(script: Script, command_class: type, argv: Sequence[str] | None, description: str | None) -> Any:
     """With --resume or --evaluate, the run's saved flags take the place of the defaults."""
     argv = respell_flags(sys.argv[1:] if argv is None else argv, script.args_class)
@@ -1664,6 +1926,7 @@ def parse_command(script: Script, command_class: type, argv: Sequence[str] | Non
     require(len(places) < 2, "Give only one of --run-dir, --resume and --evaluate.")
     folder = command.resume or command.evaluate
     if not folder:
+        require_no_new_default(script, command_class, argv, command.training)
         return command
     saved = dataclasses.replace(script.open_run(folder)[0], run_dir=str(folder))
     if command.evaluate:
@@ -1692,7 +1955,8 @@ def run_command(script: Script, command_class: type, argv: Sequence[str] | None,
 
 
 def this_script() -> Script:
-    return Script(SCRIPT_NAME, Path(__file__), Args, Agent, Envs, env_options, train, evaluate)
+    parts = Args, Agent, Envs, env_options, train, evaluate, space_records, FORMER_DEFAULTS
+    return Script(SCRIPT_NAME, Path(__file__), *parts)
 
 
 class Run(ScriptRun):
@@ -1707,9 +1971,17 @@ def read_config(folder: Path) -> tuple[Args, str]:
 
 
 def load_agent(folder: str | Path, args: Args | None = None) -> Agent:
-    """The agent that a run saved. `agent.act(observations)` plays it."""
+    """The agent that a run saved. It works in the networks' units: to play an env, use `load_policy`."""
     with sparing_torch_settings():
         return restore_agent(this_script(), Path(folder), args)
+
+
+def load_policy(folder: str | Path, env: Any = None, **flags: Any) -> SavedPolicy:
+    """`policy(observation)` gives an action for `env.step`, and `policy.reset()` starts an episode.
+
+    Without `env`, the run's own is made once, for its spaces. `flags` are laid over the run's, as in `cuda=False`.
+    """
+    return SavedPolicy(this_script(), Translator, Path(folder), env, flags)
 
 
 def evaluate(args: Args, agent: Agent, videos: Path | None = None) -> list[float]:

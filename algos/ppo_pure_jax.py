@@ -76,6 +76,9 @@ class Args:
     wandb_project_name: str = "plainrl"  # The W&B project
     wandb_entity: str | None = None  # The W&B user or team
     eval_env_kwargs: str = "{}"  # JSON laid over --env-kwargs in evaluation, as for levels that training never saw
+    eval_stochastic: bool = False  # Evaluate with the policy's own sampling, as at the end of training
+    keep_best: bool = False  # Keep the agent of the best evaluation, in the run's best/
+    init_from: str | None = None  # Start from the weights and normalisers of the run in this folder
     obs_keys: tuple[str, ...] = ()  # The parts of a dict observation that the agent sees (default: all)
     num_seeds: Positive[int] = 1  # Train this many seeds at once, from --seed on, each in a folder of its own
     # ---- End of the run flags ----
@@ -246,6 +249,7 @@ class Agent:
         self.norm_obs = args.norm_obs and not spaces.images
         self.network = ActorCritic(args.hidden_sizes, spaces)
         self.learner = self.initialize(stream_key(args.seed, "agent"))
+        self._generator = np.random.default_rng(derive_seeds(args.seed, "player"))  # For `act`, which training skips.
 
     @functools.partial(jax.jit, static_argnames="self", compiler_options={"xla_backend_optimization_level": 0})
     def initialize(self, key: Array) -> Learner:
@@ -277,8 +281,18 @@ class Agent:
         outputs, log_std = network.policy(network.encoder(self.normalize(learner, observations)))
         return (outputs + noise).argmax(-1) if self.discrete else outputs + jnp.exp(log_std) * noise
 
-    def act(self, observations: np.ndarray) -> np.ndarray:
-        return np.asarray(self.choose(self.learner, self.spaces.checked(observations)))
+    @functools.partial(jax.jit, static_argnames="self")
+    def sample(self, learner: Learner, observations: Array, key: Array) -> Array:
+        """For --eval-stochastic."""
+        draw = jax.random.gumbel if self.discrete else jax.random.normal
+        return self.choose(learner, observations, draw(key, (*observations.shape[:-1], self.spaces.action_size)))
+
+    def act(self, observations: np.ndarray, explore: bool = False) -> np.ndarray:
+        observations = self.spaces.checked(observations)
+        if explore:
+            key = self._generator.integers(2**32, size=2, dtype=np.uint32)
+            return np.asarray(self.sample(self.learner, observations, key))
+        return np.asarray(self.choose(self.learner, observations))
 
     def collect(
         self, envs: Envs, learner: Learner, state: EnvState, key: Array, env_keys: Array
@@ -431,7 +445,7 @@ def train(args: Args) -> dict[str, Any]:
         return runs.finish()
 
 
-# ---- Plumbing for jax, pure: written by plainrl 0.2.0, checksum 4de30c1faf ----
+# ---- Plumbing for jax, pure: written by plainrl 0.2.0, checksum 544eaf728c ----
 
 import collections
 import contextlib
@@ -443,6 +457,7 @@ import importlib.metadata
 import importlib.util
 import inspect
 import json
+import operator
 import os
 import re
 import shlex
@@ -454,7 +469,7 @@ import time
 import types
 import uuid
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from statistics import fmean
 from typing import IO, Annotated, TypeVar, get_args, get_origin, get_type_hints
 
@@ -468,6 +483,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tqdm import tqdm
+
+FORMER_DEFAULTS: dict[str, Any] = {}  # For a script that has changed some. Its `train` must take `run.args`.
 
 
 class RunError(Exception):
@@ -594,6 +611,8 @@ def check_env_flags(args: Args) -> None:
     require(
         args.env_backend != "envpool" or not getattr(args, "env_wrappers", ()), fault, "env_wrappers", "env_backend"
     )
+    fault = "--keep-best chooses among evaluations: raise --eval-episodes."
+    require(args.eval_episodes or not getattr(args, "keep_best", False), fault, "keep_best", "eval_episodes")
     fault = "--capture-video films an evaluation: raise --eval-episodes."
     require(args.eval_episodes or not args.capture_video, fault, "capture_video", "eval_episodes")
 
@@ -795,6 +814,12 @@ class ActionBounds(NamedTuple):
     high: np.ndarray
 
 
+def actions_of(space: Any) -> int | ActionBounds:
+    if hasattr(space, "n"):
+        return int(space.n)
+    return ActionBounds(*(np.broadcast_to(np.float32(bound), space.shape) for bound in (space.low, space.high)))
+
+
 def env_options(args: Args) -> dict[str, Any]:
     return json.loads(args.env_kwargs)
 
@@ -813,11 +838,15 @@ def find_env_class(env_id: str, *methods: str) -> Any:
 class GymnaxEnv:
     """An option goes to the class if it takes one of that name, and otherwise into the env's parameters."""
 
-    def __init__(self, env_id: str, options: dict[str, Any]) -> None:
-        env_class = find_env_class(env_id, "reset_env", "step_env") if ":" in env_id else self.registered(env_id)
+    def __init__(self, env_id: str, options: dict[str, Any], made: Any = None) -> None:
+        if made is not None:
+            env_class = type(made)
+        else:
+            env_class = find_env_class(env_id, "reset_env", "step_env") if ":" in env_id else self.registered(env_id)
         signature = inspect.signature(env_class).parameters
+        own_options = {name: options.pop(name) for name in list(options) if name in signature}
         with explaining(f"Can't make {env_id}: check --env-kwargs.", TypeError, flags=("env_kwargs",)):
-            self.env = env_class(**{name: options.pop(name) for name in list(options) if name in signature})
+            self.env = env_class(**own_options) if made is None else made
         defaults = self.env.default_params
         names = [field.name for field in dataclasses.fields(defaults)]
         self.has_limit = "max_steps_in_episode" in names
@@ -833,12 +862,7 @@ class GymnaxEnv:
         space = self.env.action_space(self.parameters)
         fault = f"This script can't take {env_id}'s actions, a {type(space).__name__}. It takes Discrete, or floats."
         require(hasattr(space, "n") or (hasattr(space, "low") and np.dtype(space.dtype).kind == "f"), fault, "env_id")
-        self.actions: int | ActionBounds
-        if hasattr(space, "n"):
-            self.actions = int(space.n)
-        else:
-            bounds = (np.broadcast_to(np.float32(bound), space.shape) for bound in (space.low, space.high))
-            self.actions = ActionBounds(*bounds)
+        self.actions = actions_of(space)
 
     def registered(self, env_id: str) -> Any:
         with explaining("gymnax's envs need: pip install gymnax==0.0.9 six", ImportError):
@@ -872,17 +896,20 @@ class PlaygroundEnv:
 
     observation_space: Any = None
 
-    def __init__(self, env_id: str, options: dict[str, Any]) -> None:
+    def __init__(self, env_id: str, options: dict[str, Any], made: Any = None) -> None:
         limit = options.pop("max_episode_steps", None)
-        make = find_env_class(env_id, "reset", "step", "action_size") if ":" in env_id else self.registered(env_id)
-        with explaining(f"Can't make {env_id}: check --env-kwargs.", KeyError, TypeError, flags=("env_kwargs",)):
-            # The default, Warp, is made for NVIDIA's GPUs.
-            self.env = make(config_overrides=options if ":" in env_id else {"impl": "jax"} | options)
+        self.env = self.make(env_id, options) if made is None else made
         config = self.env.unwrapped._config  # Trainers must apply these two settings, yet they have no public name.
         self.max_steps = limit or config.get("episode_length", math.inf)
         require(config.get("action_repeat", 1) == 1, "action_repeat must be 1. Raise ctrl_dt instead.", "env_kwargs")
         ones = np.ones(self.env.action_size, np.float32)
         self.actions: int | ActionBounds = ActionBounds(-ones, ones)
+
+    def make(self, env_id: str, options: dict[str, Any]) -> Any:
+        make = find_env_class(env_id, "reset", "step", "action_size") if ":" in env_id else self.registered(env_id)
+        with explaining(f"Can't make {env_id}: check --env-kwargs.", KeyError, TypeError, flags=("env_kwargs",)):
+            # The default, Warp, is made for NVIDIA's GPUs.
+            return make(config_overrides=options if ":" in env_id else {"impl": "jax"} | options)
 
     def registered(self, env_id: str) -> Any:
         with explaining("MuJoCo Playground needs: pip install playground", ImportError):
@@ -899,6 +926,29 @@ class PlaygroundEnv:
         """The state holds the env's own key."""
         state = self.env.step(state, action)
         return Outcome(state, state.obs, state.reward, state.done > 0, False, state.info | state.metrics)
+
+
+class SpacesAlone:
+    """A Gymnasium env, for a policy to play. No program can step it."""
+
+    max_steps = math.inf
+
+    def __init__(self, env: Any) -> None:
+        self.observation_space = env.observation_space
+        self.actions = actions_of(env.action_space)
+
+    def reset(self, key: Array) -> tuple[Any, Any]:
+        return None, copy.deepcopy(self.observation_space).sample()  # The env's own stream is left alone.
+
+
+def adopt_env(args: Args, env: Any) -> GymnaxEnv | PlaygroundEnv | SpacesAlone:
+    """An env that a user's program has made."""
+    if hasattr(env, "step_env"):
+        return GymnaxEnv(args.env_id, json.loads(args.env_kwargs), env)
+    if hasattr(env, "action_size"):
+        return PlaygroundEnv(args.env_id, {}, env)
+    require(hasattr(env, "action_space"), f"`env` must be gymnax's, Playground's or Gymnasium's, not {env!r:.100}.")
+    return SpacesAlone(env)
 
 
 @functools.lru_cache(4)
@@ -952,14 +1002,19 @@ class PureEnvs(contextlib.ExitStack):
 
     action_kinds: tuple[str, ...]  # Those that the agent can take.
 
-    def __init__(self, args: Args, count: int, stream: str = "training", max_steps: float = math.inf) -> None:
+    def __init__(
+        self, args: Args, count: int, stream: str = "training", max_steps: float = math.inf, env: Any = None
+    ) -> None:
         super().__init__()
         require(not args.capture_video, "--capture-video can't film envs that are written in JAX.", "capture_video")
         self.args = args
         self.count = count
-        self.env = make_jax_env(args.env_backend, args.env_id, args.env_kwargs)
+        self.env: Any = (
+            make_jax_env(args.env_backend, args.env_id, args.env_kwargs) if env is None else adopt_env(args, env)
+        )
         self.max_steps = min(max_steps, self.env.max_steps, np.iinfo(np.int32).max)
         _, observation = jax.eval_shape(self.env.reset, jax.ShapeDtypeStruct((2,), np.uint32))
+        self.example = observation  # Its shapes alone.
         for key in args.obs_keys:
             parts = list(observation) if isinstance(observation, Mapping) else []
             fault = f"--obs-keys has {key}, but the observation's parts are: {', '.join(parts) or 'none'}."
@@ -1411,10 +1466,12 @@ class Script(NamedTuple):
     path: Path
     args_class: type
     agent_class: type
-    envs_class: type
+    envs_class: Any
     env_options: Callable[..., dict[str, Any]]
     train: Callable[..., dict[str, Any]]
     evaluate: Callable[..., list[float]]
+    space_records: Callable[..., list[Any]]
+    former_defaults: dict[str, Any]
 
     def hash(self) -> str:
         return hashlib.sha256(self.path.read_bytes()).hexdigest()
@@ -1523,6 +1580,21 @@ def deferring_signals() -> Iterator[None]:
         sys.exit(128 + caught)
 
 
+def clear_memory(player: Agent, step: Any = None) -> None:
+    """A recurrent agent forgets at the start, and after a step that ends an episode or a life, as in training."""
+    if hasattr(player, "start_episodes") and (step is None or step.terminated[0] or step.truncated[0]):
+        player.start_episodes()
+
+
+def acting_options(args: Args, agent: Agent) -> dict[str, Any]:
+    """For `act`. With --eval-stochastic, they are those of the last step of training."""
+    if not args.eval_stochastic:
+        return {}
+    epsilon = 0.0 if getattr(args, "noisy", False) else getattr(args, "end_e", 0.0)  # Noisy weights take its place.
+    options = {"explore": True, "epsilon": epsilon}
+    return {name: value for name, value in options.items() if name in inspect.signature(agent.act).parameters}
+
+
 def evaluation_args(args: Args) -> Args:
     options = json.loads(args.env_kwargs) | json.loads(args.eval_env_kwargs)
     return dataclasses.replace(args, env_kwargs=json.dumps(options))
@@ -1543,16 +1615,23 @@ def require_same_spaces(folder: Path, trained: dict[str, Any] | None, envs: Any)
         require(trained["sizes"] == given["sizes"], fault, "env_id")
 
 
-def restore_agent(script: Script, folder: Path, args: Args | None) -> Any:
-    saved, config = script.open_run(folder) if (folder / "config.json").exists() or not args else (args, {})
-    args = args or saved
+def open_trained_run(script: Script, folder: Path, args: Args | None = None) -> tuple[Args, dict[str, Any], Any]:
+    """A single run's flags, its config.json, and its spaces if those are known or differ from the env's of `args`."""
+    saved, config = script.open_run(folder)
     fault = f"{folder} holds several seeds. Name the folder of one, such as {folder / str(saved.seed)}."
-    require(not config or getattr(saved, "num_seeds", 1) == 1, fault)
-    trained = config.get("spaces")
-    if not trained and (saved.env_id, saved.env_kwargs) != (args.env_id, args.env_kwargs):
+    require(getattr(saved, "num_seeds", 1) == 1, fault)
+    spaces = config.get("spaces")
+    if args and not spaces and (saved.env_id, saved.env_kwargs) != (args.env_id, args.env_kwargs):
         # Version 0.1.0 recorded no spaces. Its env may be one that can't be made here.
         with contextlib.suppress(RunError), script.envs_class(saved, 1, "evaluation") as envs:
-            trained = describe_spaces(envs)
+            spaces = describe_spaces(envs)
+    return saved, config, spaces
+
+
+def restore_agent(script: Script, folder: Path, args: Args | None) -> Any:
+    has_config = (folder / "config.json").exists() or not args
+    saved, config, trained = open_trained_run(script, folder, args) if has_config else (args, {}, None)
+    args = args or saved
     with script.envs_class(args, 1, "evaluation") as envs:
         require_same_spaces(folder, trained, envs)
         agent = script.agent_class(args, envs.spaces)
@@ -1560,13 +1639,82 @@ def restore_agent(script: Script, folder: Path, args: Args | None) -> Any:
     return agent
 
 
-EVALUATION_FLAGS = ("eval_e", "eval_episodes", "eval_max_steps", "eval_env_kwargs", "capture_video")
+# These entries of a state belong to a run's course, as do all with "optimizer" in their names.
+NOT_INHERITED = ("updates", "generator", "key", "sums")
+MEANING_FLAGS = ("norm_obs", "v_min", "v_max", "dueling")  # With these changed, the same weights mean something else.
+
+
+def learned_leaves(tree: Any, left_out: Collection[str], path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], Any]:
+    """A state's arrays and numbers, by the keys that lead to each."""
+    if not isinstance(tree, dict | list):
+        return {path: tree}
+    leaves: dict[tuple[Any, ...], Any] = {}
+    for key, member in tree.items() if isinstance(tree, dict) else enumerate(tree):
+        if key not in left_out and "optimizer" not in str(key):
+            leaves |= learned_leaves(member, left_out, (*path, key))
+    return leaves
+
+
+def take_weights(agent: Agent, saved: dict[str, Any], left_out: Collection[str] = NOT_INHERITED) -> None:
+    """Arrays are paired by their order in each network, since a mask can change their names."""
+    state = agent.state()
+    ours = learned_leaves(state, left_out)
+    theirs = learned_leaves(saved, left_out)
+    for part in dict.fromkeys(path[:2] for path in ours):
+        paths = [path for path in ours if path[:2] == part]
+        values = [value for path, value in theirs.items() if path[:2] == part]
+        shapes = [np.shape(ours[path]) for path in paths]
+        given = [np.shape(value) for value in values]
+        fault = f"Its {part[-1]} has the shapes {given!s:.400}, but these flags and this env need {shapes!s:.400}."
+        require(given == shapes, fault, "init_from")
+        for path, value in zip(paths, values):
+            functools.reduce(operator.getitem, path[:-1], state)[path[-1]] = value
+    agent.load(state)
+
+
+def inherit(script: Script, args: Args, agent: Agent, envs: Any) -> None:
+    folder = Path(str(args.init_from))
+    try:
+        saved, config, spaces = open_trained_run(script, folder, args)
+        require_same_spaces(folder, spaces, envs)
+        for name in MEANING_FLAGS:
+            value = getattr(saved, name, None)
+            fault = f"Its networks need {as_flag(name)} {value}, but this run has {getattr(args, name, None)}."
+            require(value == getattr(args, name, None), fault, name)
+        states: list[dict[str, Any]] = []
+        script.load_run(folder, config, agent=types.SimpleNamespace(load=states.append))
+        # A saved temperature is a multiple of its run's --alpha, so it would override a new one.
+        same_alpha = all(getattr(saved, name, None) == getattr(args, name, None) for name in ("alpha", "autotune"))
+        take_weights(agent, states[0], NOT_INHERITED if same_alpha else (*NOT_INHERITED, "temperature"))
+    except RunError as error:
+        error.args = (f"Can't start from {folder}. {getattr(error, 'cause', error)}",)
+        raise
+
+
+def first_defaults(script: Script, config: dict[str, Any]) -> dict[str, Any]:
+    """Of the flags whose default has changed, as they were when the run was started."""
+    if config:
+        recorded = {name: from_json(value, None) for name, value in config.get("defaults", {}).items()}
+        return script.former_defaults | recorded
+    return {name: getattr(script.args_class, name) for name in script.former_defaults}
+
+
+def with_first_defaults(script: Script, args: Args, saved: Args, config: dict[str, Any]) -> Args:
+    """A flag that was at its default then, and is at its default now, keeps its saved value."""
+    kept = {}
+    for name, default in first_defaults(script, config).items():
+        if getattr(saved, name) == default and getattr(args, name) == getattr(script.args_class, name):
+            kept[name] = default
+    return dataclasses.replace(args, **kept) if kept else args
+
+
+EVALUATION_FLAGS = ("eval_e", "eval_episodes", "eval_max_steps", "eval_env_kwargs", "eval_stochastic", "capture_video")
 
 
 # What may change when a run goes on.
 FREE_FLAGS = {
     *("total_timesteps", "run_dir", "checkpoint_frequency", "eval_frequency", *EVALUATION_FLAGS),
-    *("cuda", "compile", "log_info", "log_frequency", "track"),
+    *("cuda", "compile", "log_info", "log_frequency", "track", "keep_best"),
 }
 FREE_PREFIXES = ("torch_", "wandb_")
 
@@ -1594,6 +1742,9 @@ class RunFolder(contextlib.ExitStack):
         self.changed: list[str] = []  # The flags that differ from the saved ones.
         if holds_run(self.folder):
             saved, self.config = self.script.open_run(self.folder)
+            fault = f"{self.folder} holds an agent alone. To train it further, start a new run with --init-from."
+            require("best_of_run" not in self.config, fault)
+            self.args = with_first_defaults(self.script, self.args, saved, self.config)
             self.compare_flags(saved)
         self.id = self.config.get("id", uuid.uuid4().hex)
         self.result_step = self.result()["global_step"] if (self.folder / "result.json").exists() else 0
@@ -1643,18 +1794,19 @@ class RunFolder(contextlib.ExitStack):
             starts = [{"global_step": 0, "script_hash": self.config.get("script_hash")}]
         if starts and starts[-1]["script_hash"] != script_hash:
             notice(f"{self.script.path.name} differs from the script that last trained this run.")
-        self.write_json(
-            "config.json",
-            args=vars(self.args),
-            env_options=self.script.env_options(self.args),
-            spaces=spaces,
-            device=device,
-            versions=library_versions(),
-            script={"name": self.script.name, "file": self.script.path.name},
-            script_hash=script_hash,
-            starts=[*starts, {"global_step": self.first_step, "script_hash": script_hash}],
-            id=self.id,
-        )
+        self.config = {
+            "args": vars(self.args),
+            "defaults": first_defaults(self.script, self.config),
+            "env_options": self.script.env_options(self.args),
+            "spaces": spaces,
+            "device": device,
+            "versions": library_versions(),
+            "script": {"name": self.script.name, "file": self.script.path.name},
+            "script_hash": script_hash,
+            "starts": [*starts, {"global_step": self.first_step, "script_hash": script_hash}],
+            "id": self.id,
+        }
+        self.write_json("config.json", **self.config)
 
     def resume_command(self) -> str:
         return shlex.join([sys.executable, str(self.script.path), "--resume", str(self.folder)])
@@ -1675,6 +1827,41 @@ def refuse_full_disk(error: BaseException | None, folder: Path) -> None:
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         cure = "Make room, and --resume goes on from its last checkpoint."
         raise refusal(f"Can't write to {folder}: {error.strerror}. {cure}") from error
+
+
+class BestAgent:
+    """Its step and score are in its checkpoint, so that a kill can't part them from it."""
+
+    def __init__(self, run: RunFolder) -> None:
+        self.run = run
+        self.folder = run.folder / "best"
+        self.flags = {name: getattr(run.args, name, None) for name in EVALUATION_FLAGS if name != "capture_video"}
+        self.kept: dict[str, Any] = {}
+        if holds_run(self.folder):
+            own = run.script.open_run(self.folder)[1]["id"] == run.id
+            require(own, f"{self.folder} holds another run, where --keep-best would write. Move it.", "keep_best")
+        if (self.folder / "checkpoint.npz").exists():
+            self.kept = load_checkpoint(self.folder)
+        if not run.args.eval_frequency:
+            notice("--keep-best has only the last evaluation to choose from. Add --eval-frequency.")
+
+    def keep(self, agent: Agent, global_step: int, score: float) -> None:
+        self.folder.mkdir(exist_ok=True)
+        write_json_file(self.folder / "config.json", self.run.config | {"best_of_run": True})
+        self.kept = {"global_step": global_step, "eval_return": score, "evaluation": self.flags}
+        save_checkpoint(self.folder, {"agent": agent.state(), "progress": self.kept})
+
+    def consider(self, agent: Agent, global_step: int, score: float) -> None:
+        """Of two equal agents, the later is kept."""
+        if self.kept and self.kept["evaluation"] != self.flags:  # Its score is of another test.
+            with sparing_torch_settings():
+                holder = restore_agent(self.run.script, self.folder, self.run.args)
+            self.keep(holder, self.kept["global_step"], fmean(self.run.script.evaluate(self.run.args, holder, None)))
+        if score >= self.kept.get("eval_return", -math.inf):
+            self.keep(agent, global_step, score)
+
+    def summary(self) -> dict[str, Any]:
+        return {"best_step": self.kept.get("global_step"), "best_eval_return": self.kept.get("eval_return")}
 
 
 CHECKPOINT_SECONDS = 10.0  # Checkpoints by the clock are at least this far apart,
@@ -1709,6 +1896,9 @@ class ScriptRun(RunFolder):
         self.agent: Any = agent
         self.parts = {"agent": agent, **parts}
         require_tracker(self.args)
+        if self.args.init_from and not self.first_step:
+            inherit(self.script, self.args, agent, self.envs)
+        self.best = BestAgent(self) if self.args.keep_best else None
         if not self.lock.is_locked:  # A new run takes its folder only now, with its flags and envs accepted.
             self.take_folder()
             require(self.config or not holds_run(self.folder), f"Another run has just been started in {self.folder}.")
@@ -1722,7 +1912,8 @@ class ScriptRun(RunFolder):
         )
         device = str(getattr(agent, "device", default_device))
         self.tell(f"Training on {device} from step {self.first_step}, in {self.folder}")
-        self.write_config(self.envs and describe_spaces(self.envs), device)
+        records = self.envs and json.dumps(self.script.space_records(self.args, self.envs))  # As text, it is one line.
+        self.write_config(self.envs and describe_spaces(self.envs) | {"records": records}, device)
 
         # A finished run whose budget has grown keeps its curves whole. Any other loses what followed its checkpoint.
         extends_finished_run = 0 < self.first_step == self.result_step
@@ -1826,6 +2017,8 @@ class ScriptRun(RunFolder):
             if not last:
                 error.add_note("This was in an evaluation. If your env can't be open twice, use --eval-frequency 0.")
             raise
+        if self.best:
+            self.best.consider(self.agent, global_step, fmean(returns))
         self.evaluating = False
         self.logger.log({"eval/episodic_return": fmean(returns)}, global_step)
         self.logger.clock_time += time.perf_counter() - started  # charts/SPS is the speed of training alone.
@@ -1849,6 +2042,7 @@ class ScriptRun(RunFolder):
             sps=self.logger.sps,
             train_return=fmean(self.logger.returns) if self.logger.returns else None,
             eval_returns=eval_returns,
+            **(self.best.summary() if self.best else {}),
         )
         return self.result()
 
@@ -1899,7 +2093,7 @@ def programs_of(choose: Callable[..., Array]) -> dict[str, tuple[Any, Any]]:
     return {}
 
 
-def evaluation_program(script: Script, args: Args, choose: Callable[..., Array]) -> tuple[Any, Any]:
+def evaluation_program(script: Script, args: Args, agent: Any) -> tuple[Any, Any]:
     """The envs, and a function from a learner and 1 + envs keys to the return of each env's first episode."""
     envs = script.envs_class(args, args.eval_episodes, "evaluation", args.eval_max_steps)
 
@@ -1907,7 +2101,11 @@ def evaluation_program(script: Script, args: Args, choose: Callable[..., Array])
         def step(carry: Any) -> Any:
             state, returns, playing, key = carry
             keys = jax.random.split(key, 1 + envs.count)
-            state, _, report = envs.step(state, choose(learner, state.observations), keys[1:])
+            if args.eval_stochastic:
+                actions = agent.sample(learner, state.observations, jax.random.fold_in(keys[0], 2**31))
+            else:
+                actions = agent.choose(learner, state.observations)
+            state, _, report = envs.step(state, actions, keys[1:])
             returns = jnp.where(playing, report.sums[:, 0], returns)
             return state, returns, playing & (report.lengths == 0), keys[0]
 
@@ -1922,7 +2120,7 @@ def play_episodes(script: Script, args: Args, agent: Any, videos: Path | None) -
     shared = dataclasses.replace(evaluation_args(args), seed=0, run_dir=None)  # One program serves every seed.
     programs = programs_of(agent.choose)
     if repr(shared) not in programs:
-        programs[repr(shared)] = evaluation_program(script, shared, agent.choose)
+        programs[repr(shared)] = evaluation_program(script, shared, agent)
     envs, play = programs[repr(shared)]
     fault = "The agent can't play the evaluation's env, which has other spaces than training's."
     require(envs.spaces == agent.spaces, fault, "eval_env_kwargs")
@@ -2090,6 +2288,8 @@ class ScriptRuns(contextlib.ExitStack):
 
     def start(self, agent: Any, envs: Any) -> None:
         """Give each seed a copy of the agent with a learner of its own, restore those, and open the logs."""
+        if self.args.init_from and not all(self.steps.values()):  # So that it is refused before anything is written.
+            inherit(self.script, self.args, copy.copy(agent), envs)
         row_bytes = 10 * envs.spaces.observation_size * np.dtype(envs.spaces.dtype).itemsize
         require_memory(row_bytes * self.size * len(self.steps), "A rollout of every seed", "num_steps")
         keys = [stream_keys(run.args.seed, f"training from {run.first_step}", envs.count) for run in self.steps]
@@ -2209,6 +2409,89 @@ class ScriptRuns(contextlib.ExitStack):
         return {"run_dir": str(self.group.folder), "eval_returns": returns, "runs": results}
 
 
+def part_record(space: Any, observation: Any, keys: tuple[str, ...] = ()) -> list[Any]:
+    """The Gymnasium space that flattens as `flatten_parts` does: its class's name, and its arguments."""
+    if isinstance(observation, Mapping):
+        spaces = getattr(space, "spaces", dict.fromkeys(observation))
+        return ["Dict", [[key, part_record(spaces[key], observation[key])] for key in sorted(keys or observation)]]
+    if isinstance(observation, tuple):
+        members = getattr(space, "spaces", [None] * len(observation))
+        return ["Tuple", [part_record(*pair) for pair in zip(members, observation)]]
+    if hasattr(space, "n"):
+        return ["Discrete", int(space.n), 0]
+    low = float(np.min(getattr(space, "low", -np.inf)))
+    high = float(np.max(getattr(space, "high", np.inf)))
+    return ["Box", low, high, observation.shape, "float32"]
+
+
+def space_records(args: Args, envs: Any) -> list[Any]:
+    """Of the observations and of the actions, as JSON, so that a run can be exported without its env."""
+    observations = part_record(envs.env.observation_space, envs.example, args.obs_keys)
+    actions = envs.env.actions
+    if isinstance(actions, int):
+        return [observations, ["Discrete", actions, 0]]
+    return [observations, ["Box", actions.low.tolist(), actions.high.tolist(), actions.low.shape, "float32"]]
+
+
+class Translator:
+    def __init__(self, script: Script, args: Args, env: Any) -> None:
+        self.envs = script.envs_class(args, 1, "evaluation", env=env)
+        self.vector = self.envs.vector
+        self.spaces = self.envs.spaces
+        self.flatten = jax.jit(self.envs.flatten)
+        self.legal = jax.jit(self.envs.legal)
+
+    def rows(self, observation: Any, mask: Any) -> np.ndarray:
+        with explaining("The observation doesn't fit the env's.", TypeError, ValueError, LookupError):
+            return np.asarray(self.flatten(np.asarray(observation) if type(observation) is list else observation))[None]
+
+    def action(self, actions: np.ndarray) -> Any:
+        return np.asarray(self.legal(actions))[0]
+
+
+class SavedPolicy:
+    """It plays one env, as evaluation does, with the normalisers frozen."""
+
+    def __init__(self, script: Script, translator_class: type, folder: Path, env: Any, flags: dict[str, Any]) -> None:
+        self.script = script
+        saved, config, trained_spaces = open_trained_run(script, folder)
+        self.args: Any = dataclasses.replace(saved, capture_video=False, **flags)
+        self.needs_masks = getattr(self.args, "action_mask", False)
+        self.translator = translator_class(script, self.args, env)
+        require_same_spaces(folder, trained_spaces, self.translator)
+        with sparing_torch_settings():
+            self.agent = script.agent_class(self.args, self.translator.spaces)
+        script.load_run(folder, config, agent=self.agent)
+        self.agent.generator = np.random.default_rng(derive_seeds(self.args.seed, "player"))
+        self.options = acting_options(self.args, self.agent)
+
+    def reset(self) -> None:
+        """Call at the start of each episode. A recurrent policy forgets the last one."""
+        clear_memory(self.agent)
+
+    def take_masks(self) -> None:
+        """A mask has no weights, so an agent that was trained without can be made again with."""
+        require(hasattr(self.args, "action_mask"), f"{self.script.path.name} can't obey an action mask.")
+        self.translator.take_masks()
+        self.args = dataclasses.replace(self.args, action_mask=True)
+        unmasked = self.agent
+        with sparing_torch_settings():
+            self.agent = self.script.agent_class(self.args, self.translator.spaces)
+        take_weights(self.agent, unmasked.state())
+        carried = {name: value for name, value in vars(unmasked).items() if name in ("generator", "_memory")}
+        vars(self.agent).update(carried)
+
+    def __call__(self, observation: Any, mask: Any = None) -> Any:
+        """`mask` has an entry for each choice, which is true if it is legal."""
+        if mask is not None and not getattr(self.args, "action_mask", False):
+            self.take_masks()
+        if mask is None and self.needs_masks:
+            given = isinstance(observation, Mapping) and "action_mask" in observation
+            require(given, "This agent was trained with --action-mask. Call policy(observation, mask).")
+            mask = observation["action_mask"]
+        return self.translator.action(self.agent.act(self.translator.rows(observation, mask), **self.options))
+
+
 def respell(word: str, hint: Any) -> list[str]:
     """A flag's value as tyro takes it. People write a count as 1e6, and a W&B sweep writes a tuple as [64, 64]."""
     if get_origin(hint) is tuple:
@@ -2242,6 +2525,18 @@ def respell_flags(argv: Sequence[str], args_class: type) -> list[str]:
     return words
 
 
+def require_no_new_default(script: Script, command_class: type, argv: list[str], args: Any) -> None:
+    """A run keeps its former defaults. If the command itself gives the new value, that must not pass unheeded."""
+    if not (script.former_defaults and args.run_dir and Path(args.run_dir, "config.json").exists()):
+        return
+    kept = with_first_defaults(script, args, *script.open_run(Path(args.run_dir)))
+    given: Any = tyro.cli(command_class, args=argv, default=command_class(kept))
+    for name in script.former_defaults:
+        value = getattr(kept, name)
+        fault = f"{args.run_dir} has {as_flag(name)} {value}. Keep that, or use a new --run-dir."
+        require(getattr(given.training, name) == value, fault, name)
+
+
 def parse_command(script: Script, command_class: type, argv: Sequence[str] | None, description: str | None) -> Any:
     """With --resume or --evaluate, the run's saved flags take the place of the defaults."""
     argv = respell_flags(sys.argv[1:] if argv is None else argv, script.args_class)
@@ -2250,6 +2545,7 @@ def parse_command(script: Script, command_class: type, argv: Sequence[str] | Non
     require(len(places) < 2, "Give only one of --run-dir, --resume and --evaluate.")
     folder = command.resume or command.evaluate
     if not folder:
+        require_no_new_default(script, command_class, argv, command.training)
         return command
     saved = dataclasses.replace(script.open_run(folder)[0], run_dir=str(folder))
     if command.evaluate:
@@ -2278,7 +2574,8 @@ def run_command(script: Script, command_class: type, argv: Sequence[str] | None,
 
 
 def this_script() -> Script:
-    return Script(SCRIPT_NAME, Path(__file__), Args, Agent, Envs, env_options, train, evaluate)
+    parts = Args, Agent, Envs, env_options, train, evaluate, space_records, FORMER_DEFAULTS
+    return Script(SCRIPT_NAME, Path(__file__), *parts)
 
 
 class Run(ScriptRun):
@@ -2293,9 +2590,17 @@ def read_config(folder: Path) -> tuple[Args, str]:
 
 
 def load_agent(folder: str | Path, args: Args | None = None) -> Agent:
-    """The agent that a run saved. `agent.act(observations)` plays it."""
+    """The agent that a run saved. It works in the networks' units: to play an env, use `load_policy`."""
     with sparing_torch_settings():
         return restore_agent(this_script(), Path(folder), args)
+
+
+def load_policy(folder: str | Path, env: Any = None, **flags: Any) -> SavedPolicy:
+    """`policy(observation)` gives an action for `env.step`, and `policy.reset()` starts an episode.
+
+    Without `env`, the run's own is made once, for its spaces. `flags` are laid over the run's, as in `cuda=False`.
+    """
+    return SavedPolicy(this_script(), Translator, Path(folder), env, flags)
 
 
 def evaluate(args: Args, agent: Agent, videos: Path | None = None) -> list[float]:

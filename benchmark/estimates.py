@@ -9,6 +9,7 @@ from scipy import stats
 CONFIDENCE = 0.95
 RESAMPLES = 10_000
 CURVE_BINS = 60
+TAILS = [(1 - CONFIDENCE) / 2, (1 + CONFIDENCE) / 2]
 
 
 class Estimate(NamedTuple):
@@ -54,6 +55,34 @@ def interquartile_mean(scores_by_env: Sequence[np.ndarray]) -> Estimate:
         rng=0,
     )
     return Estimate(value, *result.confidence_interval)
+
+
+def redraws(generator: np.random.Generator, count: int) -> np.ndarray:
+    """The share that each of `count` runs has in each bootstrap draw. (RESAMPLES, count)."""
+    return generator.multinomial(count, np.full(count, 1 / count), RESAMPLES) / count
+
+
+def improvement_probability(ours: Sequence[Sequence[float]], theirs: Sequence[Sequence[float]]) -> Estimate:
+    """That one of our runs beats one of theirs, on an env drawn at random (Agarwal et al. 2021). A tie counts half.
+
+    Both are by env. The bootstrap redraws each side's runs within each env.
+    """
+    wins = [(np.sign(np.subtract.outer(own, other)) + 1) / 2 for own, other in zip(ours, theirs)]
+    value = float(np.mean([table.mean() for table in wins]))
+    if min(min(table.shape) for table in wins) < 2:
+        return Estimate(value)
+    generator = np.random.default_rng(0)
+    draws = [(redraws(generator, len(table)) @ table * redraws(generator, len(table.T))).sum(1) for table in wins]
+    return Estimate(value, *np.quantile(np.mean(draws, axis=0), TAILS))
+
+
+def performance_profile(scores_by_env: Sequence[np.ndarray], thresholds: np.ndarray) -> np.ndarray:
+    """The share of runs at or above each threshold, as a mean over envs, and its band's two ends. (3, thresholds)."""
+    reached = [np.greater_equal.outer(scores, thresholds) for scores in scores_by_env]
+    shares = np.mean([table.mean(0) for table in reached], axis=0)
+    generator = np.random.default_rng(0)
+    draws = sum(redraws(generator, len(table)) @ table for table in reached) / len(reached)
+    return np.array([shares, *np.quantile(draws, TAILS, axis=0)])
 
 
 def smooth(positions: np.ndarray, returns: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,5 +1,6 @@
 """Reads the TensorBoard files of a run."""
 
+import collections
 import re
 import struct
 from collections.abc import Iterator
@@ -11,7 +12,9 @@ from tensorboard.compat.proto.event_pb2 import Event
 # Other writers, such as torch's SummaryWriter, add the host's name after the time.
 OWN_FILE = re.compile(r"events\.out\.tfevents\.[0-9]+")
 RETURN_TAG = "charts/episodic_return"
-STEP, SECONDS, RETURN = range(3)  # The columns of `read_episodes`.
+EVALUATION_TAG = "eval/episodic_return"
+STEP, SECONDS, RETURN = range(3)  # The columns of a curve.
+NO_POINTS = np.empty((0, 3))
 # A record is its length and that length's checksum, then the event, then the event's checksum.
 HEADER_BYTES = 12
 FOOTER_BYTES = 4
@@ -37,9 +40,9 @@ def records(path: Path, offset: int = 0) -> Iterator[bytes]:
         yield content[start : start + length]
 
 
-def read_episodes(folder: Path) -> np.ndarray:
-    """The step, the seconds and the return at each training episode's end. Time between starts is left out."""
-    rows = []
+def read_curves(folder: Path) -> dict[str, np.ndarray]:
+    """By tag, the step, the seconds and the value of each point. Time between starts is left out."""
+    rows = collections.defaultdict(list)
     seconds = 0.0
     for path in event_files(folder):
         origin = None  # When the run would have begun, had it never been stopped.
@@ -49,6 +52,11 @@ def read_episodes(folder: Path) -> np.ndarray:
                 origin = event.wall_time - seconds
             seconds = event.wall_time - origin
             for scalar in event.summary.value:
-                if scalar.tag == RETURN_TAG:
-                    rows.append((event.step, seconds, scalar.simple_value))
-    return np.array(rows).reshape(-1, 3)
+                if scalar.HasField("simple_value"):
+                    rows[scalar.tag].append((event.step, seconds, scalar.simple_value))
+    return {tag: np.array(points) for tag, points in rows.items()}
+
+
+def read_episodes(folder: Path) -> np.ndarray:
+    """The curve of the training episodes' returns."""
+    return read_curves(folder).get(RETURN_TAG, NO_POINTS)

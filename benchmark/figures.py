@@ -13,7 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from plainrl.benchmark.estimates import mean_curve, smooth
-from plainrl.benchmark.event_files import RETURN, SECONDS, STEP
+from plainrl.benchmark.event_files import EVALUATION_TAG, RETURN, RETURN_TAG, SECONDS, STEP
 from plainrl.benchmark.formats import one_line
 from plainrl.benchmark.runs import Cells, Run
 
@@ -22,6 +22,7 @@ COLORS = ["#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#00
 DASHES = ["-", (0, (4, 1.5)), (0, (5, 1.2, 1, 1.2)), (0, (2, 1)), (0, (9, 2))]
 MAX_VARIANTS = len(COLORS) * len(DASHES)
 MAX_ENVS = 100
+AXIS_LABELS = {RETURN_TAG: "Training return", EVALUATION_TAG: "Evaluation return"}
 UNFINISHED: dict[str, Any] = {"linestyle": ":", "linewidth": 0.9, "marker": "x", "markersize": 4, "markevery": [-1]}
 STYLE: Any = {
     "text.parse_math": False,  # A $ in a user's name is a dollar.
@@ -52,13 +53,14 @@ def time_unit(runs: list[Run]) -> tuple[str, int]:
     return "s", 1
 
 
-def draw_cell(axes: Axes, runs: list[Run], column: int, unit: int, look: dict[str, Any]) -> None:
+def draw_cell(axes: Axes, runs: list[Run], tag: str, column: int, unit: int, look: dict[str, Any]) -> None:
     """The mean of the finished runs, and each of the others alone."""
     finished_curves = []
     for run in runs:
-        if not len(run.episodes):
+        points = run.curve(tag)
+        if not len(points):
             continue
-        curve = smooth(run.episodes[:, column] / unit, run.episodes[:, RETURN])
+        curve = smooth(points[:, column] / unit, points[:, RETURN])
         if run.status == "finished":
             finished_curves.append(curve)
         else:
@@ -70,7 +72,7 @@ def draw_cell(axes: Axes, runs: list[Run], column: int, unit: int, look: dict[st
         axes.plot(positions, means, marker="." if single_point else "", **look)
 
 
-def draw_panel(axes: Axes, env: str, runs_of: dict[str, list[Run]], against: str, looks: dict[str, Any]) -> None:
+def draw_panel(axes: Axes, runs_of: dict[str, list[Run]], tag: str, against: str, looks: dict[str, Any]) -> None:
     if against == "steps":
         column = STEP
         unit = 1
@@ -82,12 +84,13 @@ def draw_panel(axes: Axes, env: str, runs_of: dict[str, list[Run]], against: str
         label = f"Wall-clock time ({unit_name})"
         axes.xaxis.set_major_formatter("{x:g}")
     for variant, runs in runs_of.items():
-        draw_cell(axes, runs, column, unit, looks[variant])
-    axes.set(title=wrapped(env), xlabel=label, xlim=(0, None), axisbelow=True)
+        draw_cell(axes, runs, tag, column, unit, looks[variant])
+    axes.set(xlabel=label, xlim=(0, None), axisbelow=True)
     axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
     if not axes.lines:
         axes.set(xticks=[], yticks=[])
-        axes.text(0.5, 0.5, "No episode has ended", ha="center", transform=axes.transAxes)
+        note = "No episode has ended" if tag == RETURN_TAG else "Not logged"
+        axes.text(0.5, 0.5, note, ha="center", transform=axes.transAxes)
 
 
 def choose_looks(variants: list[str]) -> dict[str, Any]:
@@ -106,12 +109,11 @@ def choose_looks(variants: list[str]) -> dict[str, Any]:
     return {variant: looks[variant] for variant in variants}  # The legend keeps the suite's order.
 
 
-def draw_legend(figure: Figure, cells: Cells, looks: dict[str, Any]) -> None:
+def draw_legend(figure: Figure, looks: dict[str, Any], has_unfinished: bool = False) -> None:
     """Below the panels, in as few rows as fit."""
     handles = [Line2D([], [], **look) for look in looks.values()]
     labels = [wrapped(variant) for variant in looks]
-    drawn_runs = [run for runs in cells.values() for run in runs if len(run.episodes)]
-    if any(run.status != "finished" for run in drawn_runs):
+    if has_unfinished:
         handles.append(Line2D([], [], color="0.3", **UNFINISHED))
         labels.append("failed or unfinished run")
 
@@ -123,30 +125,42 @@ def draw_legend(figure: Figure, cells: Cells, looks: dict[str, Any]) -> None:
     figure.legend(handles, labels, ncols=columns, loc="upper center", bbox_to_anchor=(0.5, 0), handlelength=2.6)
 
 
-def draw(cells: Cells, against: str) -> Figure:
-    envs = list(dict.fromkeys(env for env, _ in cells))
-    variants = list(dict.fromkeys(variant for _, variant in cells))
-    looks = choose_looks(variants)
-
-    columns = len(envs) if len(envs) <= 3 else math.ceil(math.sqrt(len(envs)))
-    rows = math.ceil(len(envs) / columns)
+def panels(titles: list[str], axis_label: str) -> Figure:
+    columns = len(titles) if len(titles) <= 3 else math.ceil(math.sqrt(len(titles)))
+    rows = math.ceil(len(titles) / columns)
     width = max(2.3 * columns, 3.3 * min(columns, 2))  # Inches: a column of a paper, or its page, up to 3 panels.
     panel_height = 2.1 if columns > 2 else 2.4
     figure = Figure((width, rows * panel_height), layout="constrained")
-
-    for index, env in enumerate(envs):
-        axes = figure.add_subplot(rows, columns, index + 1)
+    for index, title in enumerate(titles):
+        axes = figure.add_subplot(rows, columns, index + 1, title=wrapped(title))
         if index % columns == 0:
-            axes.set_ylabel("Training return")
-        runs_of = {variant: runs for (cell_env, variant), runs in cells.items() if cell_env == env}
-        draw_panel(axes, env, runs_of, against, looks)
-    draw_legend(figure, cells, looks)
+            axes.set_ylabel(wrapped(axis_label))
     return figure
 
 
+def looks_of(cells: Cells) -> dict[str, Any]:
+    return choose_looks(list(dict.fromkeys(variant for _, variant in cells)))
+
+
+def draw(cells: Cells, against: str, tag: str = RETURN_TAG) -> Figure:
+    envs = list(dict.fromkeys(env for env, _ in cells))
+    looks = looks_of(cells)
+    figure = panels(envs, AXIS_LABELS.get(tag, tag))
+    for axes, env in zip(figure.axes, envs):
+        runs_of = {variant: runs for (cell_env, variant), runs in cells.items() if cell_env == env}
+        draw_panel(axes, runs_of, tag, against, looks)
+    drawn_runs = [run for runs in cells.values() for run in runs if len(run.curve(tag))]
+    draw_legend(figure, looks, any(run.status != "finished" for run in drawn_runs))
+    return figure
+
+
+def save(figure: Figure, folder: Path, name: str) -> None:
+    figure.savefig(folder / f"{name}.png", dpi=200, bbox_inches="tight")
+    figure.savefig(folder / f"{name}.pdf", bbox_inches="tight", metadata={"CreationDate": None})
+
+
 def save_figures(cells: Cells, folder: Path) -> None:
+    """The training curves."""
     with matplotlib.rc_context(STYLE):
         for against in ("steps", "time"):
-            figure = draw(cells, against)
-            figure.savefig(folder / f"curves-{against}.png", dpi=200, bbox_inches="tight")
-            figure.savefig(folder / f"curves-{against}.pdf", bbox_inches="tight", metadata={"CreationDate": None})
+            save(draw(cells, against), folder, f"curves-{against}")

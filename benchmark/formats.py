@@ -68,10 +68,13 @@ def markdown_row(cells: list[str]) -> str:
     return "| " + " | ".join(map(markdown_text, cells)) + " |"
 
 
-def markdown(table: Table) -> str:
+def markdown_rows(table: Table) -> str:
     rule = ["--:" if side == "r" else "---" for side in alignments(table)]
-    lines = [markdown_row(row) for row in (table.header, rule, *table.rows)]
-    return "\n".join([f"## {table.title}", "", table.caption, "", *lines, ""])
+    return "\n".join(markdown_row(row) for row in (table.header, rule, *table.rows))
+
+
+def markdown(table: Table) -> str:
+    return "\n".join([f"## {table.title}", "", table.caption, "", markdown_rows(table), ""])
 
 
 def latex_row(cells: list[str]) -> str:

@@ -22,14 +22,15 @@ def algorithm_of(shipped_script: str) -> str:
 
 
 def published_match(run: Run, metric: str, published: list[dict[str, str]]) -> dict[str, str] | None:
-    """The same algorithm, metric and unaltered env, in the same framework if there is a choice."""
+    """The same algorithm, metric and unaltered env, at the nearest budget, and in the same framework if it has both."""
     if any(run.args.get(flag) for flag in ENV_ALTERING_FLAGS):
         return None
     algorithm = "rpo" if run.args.get("rpo_alpha") else algorithm_of(run.script)
     wanted = (algorithm, run.args["env_id"], metric)
     matches = [row for row in published if (row["algorithm"], row["env_id"], row["metric"]) == wanted]
     framework = "jax" if "flax" in run.versions else "torch"  # EnvPool imports JAX in a torch run too.
-    for row in matches:
-        if row["framework"] == framework:
-            return row
-    return matches[0] if matches else None
+
+    def distance(row: dict[str, str]) -> tuple[int, bool]:
+        return abs(int(row["total_timesteps"]) - (run.steps or 0)), row["framework"] != framework
+
+    return min(matches, key=distance, default=None)

@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from plainrl.benchmark.discovery import find_runs
-from plainrl.benchmark.event_files import event_files, read_episodes
+from plainrl.benchmark.event_files import EVALUATION_TAG, NO_POINTS, RETURN_TAG, event_files, read_curves
 from plainrl.benchmark.folders import CONFIG, FAILURE, JOB, RESULT, STATUS, log_tail, read_json
 from plainrl.benchmark.lineage import default_flags, shipped_ancestor
 from plainrl.benchmark.progress import Progress, recorded_error
@@ -22,7 +23,7 @@ INCIDENTAL_FLAGS = frozenset(
         "cuda", "compile", "torch_deterministic", "torch_threads",
         "log_info", "log_frequency", "track", "wandb_project_name", "wandb_entity",
         "checkpoint_frequency", "save_model",
-        "eval_frequency", "eval_episodes", "capture_video",
+        "eval_frequency", "eval_episodes", "capture_video", "keep_best",
     }
 )  # fmt: skip
 
@@ -44,8 +45,16 @@ class Run:
     steps: int | None = None  # Those trained, whatever the budget.
     steps_per_second: float | None = None
     returns: dict[str, float] = dataclasses.field(default_factory=dict)  # `train` and `eval`, if it has them.
-    # As `read_episodes` gives them.
-    episodes: np.ndarray = dataclasses.field(default_factory=lambda: np.empty((0, 3)))
+    device: str = ""
+    tags: list[str] = dataclasses.field(default_factory=list)  # All that it has logged.
+    curves: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # Of the tags that are to be drawn.
+
+    @property
+    def episodes(self) -> np.ndarray:
+        return self.curve(RETURN_TAG)
+
+    def curve(self, tag: str) -> np.ndarray:
+        return self.curves.get(tag, NO_POINTS)
 
 
 Cells = dict[tuple[str, str], list[Run]]  # By env and variant.
@@ -70,6 +79,7 @@ def fill_in_config(run: Run, config: dict[str, Any]) -> None:
     versions = entry(config, "versions", dict, CONFIG)
     run.versions = {library: str(version) for library, version in versions.items()}
     run.script_hash = entry(config, "script_hash", str, CONFIG)
+    run.device = str(config.get("device", ""))
     run.script = shipped_ancestor(config)
     run.edited = len({start["script_hash"] for start in config.get("starts", [])}) > 1
     run.args = args | {
@@ -118,7 +128,7 @@ def has_started(folder: Path) -> bool:
     return any((folder / name).exists() for name in (CONFIG, RESULT, STATUS)) or bool(event_files(folder))
 
 
-def fill_in(run: Run) -> None:
+def fill_in(run: Run, tags: Sequence[str]) -> None:
     in_a_sweep = (run.folder / JOB).exists()
     if in_a_sweep:
         fill_in_job(run, read_json(run.folder / JOB))
@@ -128,17 +138,19 @@ def fill_in(run: Run) -> None:
         fill_in_config(run, read_json(run.folder / CONFIG))
     if not in_a_sweep:
         name_from_flags(run)
-    run.episodes = read_episodes(run.folder)
+    curves = read_curves(run.folder)
+    run.tags = list(curves)
+    run.curves = {tag: curves[tag] for tag in (RETURN_TAG, EVALUATION_TAG, *tags) if tag in curves}
     if (run.folder / RESULT).exists():
         fill_in_result(run, read_json(run.folder / RESULT))
     else:
         fill_in_unfinished(run)
 
 
-def read_run(folder: Path) -> Run:
+def read_run(folder: Path, tags: Sequence[str] = ()) -> Run:
     run = Run(folder, variant=folder.name)
     try:
-        fill_in(run)
+        fill_in(run, tags)
     except Exception as error:  # Whatever is wrong with one run, it is listed and the others are still reported.
         run.status = "unreadable"
         run.detail = f"{type(error).__name__}: {error!s:.300}"
@@ -184,9 +196,9 @@ def group(runs: list[Run]) -> Cells:
     return dict(cells)
 
 
-def read_cells(root: Path) -> Cells:
+def read_cells(root: Path, tags: Sequence[str] = ()) -> Cells:
     """In the suite's order. Runs that were started by hand come last, and are told apart by their flags."""
-    runs = [read_run(folder) for folder in find_runs(root)]
+    runs = [read_run(folder, tags) for folder in find_runs(root)]
 
     started_by_hand = [run for run in runs if run.index is None]
     for namesakes in group(started_by_hand).values():

@@ -76,11 +76,15 @@ def run_measured(name: str, words: list[str], variables: dict[str, str]) -> tupl
     return output, seconds, usage.ru_maxrss / 1024
 
 
-def confined(cores: int | None) -> tuple[list[str], dict[str, str]]:
-    """The words before a command, and its environment, that give it that many cores and no GPU. None does neither."""
+def confined(cores: int | None, place: int = 0) -> tuple[list[str], dict[str, str]]:
+    """The words before a command, and its environment, that give it that many cores and no GPU. None does neither.
+
+    Commands with different `place`s get different cores, as far as those go round.
+    """
     if not cores:
         return [], dict(os.environ)
-    allowed_cores = sorted(os.sched_getaffinity(0))[-cores:]
+    usable = sorted(os.sched_getaffinity(0), reverse=True)
+    allowed_cores = (usable[place % len(usable) :] + usable)[:cores]
     variables = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": str(cores)}
     return ["taskset", "--cpu-list", ",".join(map(str, allowed_cores))], variables
 

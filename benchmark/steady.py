@@ -31,7 +31,7 @@ class Options:
 
 
 class Entrant(contextlib.ExitStack):
-    def __init__(self, algorithm: str, name: str, cores: int | None, flags: dict[str, Any]) -> None:
+    def __init__(self, algorithm: str, name: str, cores: int | None, flags: dict[str, Any], place: int = 0) -> None:
         super().__init__()
         self.name = name
         folder = self.enter_context(tempfile.TemporaryDirectory())
@@ -42,7 +42,7 @@ class Entrant(contextlib.ExitStack):
         else:
             python, option, _, *rest = command(name, algorithm, flags | endless, folder)
             words = [python, option, "plainrl.benchmark.peers.plainrl_turns", name, *rest]
-        pinning, variables = confined(cores)
+        pinning, variables = confined(cores, place)
         self.errors: IO[str] = self.enter_context(Path(folder, "errors.txt").open("w+"))  # noqa: SIM115
         streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.errors}
         self.process: Any = subprocess.Popen(pinning + words, env=variables, text=True, bufsize=1, **streams)

@@ -12,6 +12,7 @@ from pathlib import Path
 import filelock
 import tyro
 
+from plainrl.benchmark.archives import read_archive
 from plainrl.benchmark.console import as_a_command
 from plainrl.benchmark.local import run_locally
 from plainrl.benchmark.plan import make_plan
@@ -29,6 +30,7 @@ class Options:
     dry_run: bool = False  # Check everything and print the commands, but write and run nothing
     refresh_scripts: bool = False  # Replace the snapshots with the scripts as they are now
     check_envs: bool = True  # Make each env once beforehand. Turn off if they can't be made on this machine
+    archive: Path | None = None  # Skip the runs that this file holds. plainrl report --archive writes it
 
 
 def sweep(options: Options) -> bool:
@@ -49,6 +51,9 @@ def sweep(options: Options) -> bool:
         executor = slurm.make_executor(suite, out)
     plan = make_plan(suite, out, options.refresh_scripts, options.check_envs)
     jobs = [job for job in plan.jobs if job.variant in chosen]
+    if options.archive:
+        archived = read_archive(options.archive)
+        jobs = [job for job in jobs if (job.variant, job.env, job.seed) not in archived]
     due = [job for job in jobs if not job.finished]
     print(f"{len(jobs)} runs in {out}: {len(jobs) - len(due)} finished, {len(due)} to do.", flush=True)
     if options.dry_run:

@@ -5,17 +5,15 @@ import math
 from pathlib import Path
 from typing import Any
 
-from plainrl.benchmark.estimates import Estimate, interquartile_mean, mean_with_interval, normalize
+import numpy as np
+
+from plainrl.benchmark.comparisons import METRICS, Improvement, contests, envs_label, normalized_scores, scores
+from plainrl.benchmark.estimates import Estimate, interquartile_mean, mean_with_interval
 from plainrl.benchmark.formats import Figures, Table
 from plainrl.benchmark.published import published_match, read_published
 from plainrl.benchmark.runs import Cells, Run, differing_flags, flag_value
 
-METRICS = {"train": "Training", "eval": "Evaluation"}
 FAR_BELOW = 0.25  # A share of the training return's size.
-
-
-def scores(runs: list[Run], metric: str) -> list[float]:
-    return [run.returns[metric] for run in runs if metric in run.returns]
 
 
 def finished(runs: list[Run]) -> list[Run]:
@@ -109,42 +107,37 @@ def interval_cell(estimate: Estimate) -> Figures:
     return Figures(f"{estimate.value:.2f} [{estimate.low:.2f}, {estimate.high:.2f}]")
 
 
-def aggregate_cell(own_runs: dict[str, list[Run]], all_runs: dict[str, list[Run]], metric: str) -> str:
-    """Both tables of runs are by env. Empty unless the variant has a score on each of its envs."""
-    normalized = []
-    for env, runs in own_runs.items():
-        own_scores = scores(runs, metric)
-        if not own_scores:
-            return ""
-        normalized.append(normalize(own_scores, scores(all_runs[env], metric)))
-    return interval_cell(interquartile_mean(normalized))
+def aggregate_cell(normalized: list[np.ndarray]) -> str:
+    return interval_cell(interquartile_mean(normalized)) if normalized else ""
 
 
 def aggregate_table(cells: Cells) -> Table:
-    """Variants are compared only on the same envs: each set that some variant has, with all that have it."""
-    envs_of: dict[str, list[str]] = collections.defaultdict(list)
-    all_runs: dict[str, list[Run]] = collections.defaultdict(list)
-    for (env, variant), runs in cells.items():
-        envs_of[variant].append(env)
-        all_runs[env] += runs
-    env_sets = dict.fromkeys(tuple(envs) for envs in envs_of.values() if len(envs) > 1)
-
     rows = []
-    for envs in env_sets:
-        label = ", ".join(envs) if len(envs) <= 4 else f"{envs[0]} and {len(envs) - 1} more"
-        variants = [variant for variant in envs_of if set(envs) <= set(envs_of[variant])]
-        for variant in variants:
-            own_runs = {env: cells[env, variant] for env in envs}
-            runs = [run for env in envs for run in own_runs[env]]
+    for envs, variants in contests(cells).items():
+        for variant in variants if len(envs) > 1 else ():
+            runs = [run for env in envs for run in cells[env, variant]]
             count = Figures(f"{len(finished(runs))} of {len(runs)}")
-            means = [aggregate_cell(own_runs, all_runs, metric) for metric in METRICS]
-            rows.append([label, variant, count, *means])
+            means = [aggregate_cell(normalized_scores(cells, envs, variant, metric)) for metric in METRICS]
+            rows.append([envs_label(envs), variant, count, *means])
     caption = (
         "The interquartile mean of normalised returns, with its 95% stratified bootstrap interval. On each env and"
         " metric, 0 is the worst finished run in this report and 1 the best. A variant needs a finished run on"
         " every env for a value, and two for an interval."
     )
     return Table("Across envs", caption, ["Envs", "Variant", "Runs", *METRICS.values()], rows)
+
+
+def improvement_table(improvements: list[Improvement]) -> Table:
+    rows = []
+    for variant, rival, envs, estimates in improvements:
+        cells = [interval_cell(estimates[metric]) if metric in estimates else "" for metric in METRICS]
+        rows.append([variant, rival, envs_label(envs), *cells])
+    caption = (
+        "The probability that a run of the variant scores above a run of its rival, as a mean over the envs on which"
+        " both have finished runs, with its 95% stratified bootstrap interval. A tie counts half, so 0.5 is no"
+        " difference. With few seeds the interval is too narrow: 3 that all beat 3 others do so by luck 1 time in 20."
+    )
+    return Table("Probability of improvement", caption, ["Variant", "Rival", "Envs", *METRICS.values()], rows)
 
 
 def published_table(cells: Cells) -> Table:
@@ -163,8 +156,8 @@ def published_table(cells: Cells) -> Table:
             source = f"{match['name']} ({match['source']})"
             rows.append([env, variant, label, *ours, their_score, their_steps, source])
     caption = (
-        "Ours has a 95% t-interval, and the published score a standard deviation: over seeds for CleanRL, and over"
-        " one agent's episodes for the RL Zoo. The budgets may differ."
+        "Ours has a 95% t-interval, and the published score a standard deviation: over one agent's episodes for the"
+        " RL Zoo, and otherwise over seeds. The budgets may differ."
     )
     header = ["Env", "Variant", "Metric", "Ours", "Steps", "Published", "Steps", "Source"]
     return Table("Beside published scores", caption, header, rows)

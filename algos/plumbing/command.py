@@ -7,6 +7,7 @@ import dataclasses
 import math
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import fmean
 from typing import Any, get_args, get_origin, get_type_hints
 
@@ -15,6 +16,7 @@ import tyro
 from .errors import RunError, require
 from .evaluation import restore_agent
 from .flags import as_flag
+from .former_defaults import with_first_defaults
 from .script import Script
 from .threads import limit_jax_threads
 
@@ -52,6 +54,18 @@ def respell_flags(argv: Sequence[str], args_class: type) -> list[str]:
     return words
 
 
+def require_no_new_default(script: Script, command_class: type, argv: list[str], args: Any) -> None:
+    """A run keeps its former defaults. If the command itself gives the new value, that must not pass unheeded."""
+    if not (script.former_defaults and args.run_dir and Path(args.run_dir, "config.json").exists()):
+        return
+    kept = with_first_defaults(script, args, *script.open_run(Path(args.run_dir)))
+    given: Any = tyro.cli(command_class, args=argv, default=command_class(kept))
+    for name in script.former_defaults:
+        value = getattr(kept, name)
+        fault = f"{args.run_dir} has {as_flag(name)} {value}. Keep that, or use a new --run-dir."
+        require(getattr(given.training, name) == value, fault, name)
+
+
 def parse_command(script: Script, command_class: type, argv: Sequence[str] | None, description: str | None) -> Any:
     """With --resume or --evaluate, the run's saved flags take the place of the defaults."""
     argv = respell_flags(sys.argv[1:] if argv is None else argv, script.args_class)
@@ -60,6 +74,7 @@ def parse_command(script: Script, command_class: type, argv: Sequence[str] | Non
     require(len(places) < 2, "Give only one of --run-dir, --resume and --evaluate.")
     folder = command.resume or command.evaluate
     if not folder:
+        require_no_new_default(script, command_class, argv, command.training)
         return command
     saved = dataclasses.replace(script.open_run(folder)[0], run_dir=str(folder))
     if command.evaluate:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import inspect
 import json
 import time
 from pathlib import Path
@@ -25,7 +26,16 @@ def clear_memory(player: Agent, step: Any = None) -> None:
         player.start_episodes()
 
 
-def play_episode(envs: Any, player: Agent, videos: Path | None) -> float:
+def acting_options(args: Args, agent: Agent) -> dict[str, Any]:
+    """For `act`. With --eval-stochastic, they are those of the last step of training."""
+    if not args.eval_stochastic:
+        return {}
+    epsilon = 0.0 if getattr(args, "noisy", False) else getattr(args, "end_e", 0.0)  # Noisy weights take its place.
+    options = {"explore": True, "epsilon": epsilon}
+    return {name: value for name, value in options.items() if name in inspect.signature(agent.act).parameters}
+
+
+def play_episode(envs: Any, player: Agent, videos: Path | None, **options: Any) -> float:
     """The return of the single env's next episode."""
     with contextlib.ExitStack() as stack:
         if videos:
@@ -39,7 +49,7 @@ def play_episode(envs: Any, player: Agent, videos: Path | None) -> float:
             raise_if_stopped()
             if videos:
                 video.append_data(envs.vector.render()[0])
-            transitions, episodes = envs.step(player.act(envs.observations))
+            transitions, episodes = envs.step(player.act(envs.observations, **options))
             clear_memory(player, transitions)
             if episodes:
                 return episodes[0]["charts/episodic_return"]
@@ -58,7 +68,8 @@ def play_episodes(script: Script, args: Args, agent: Agent, videos: Path | None)
     with script.envs_class(evaluation_args(args), 1, "evaluation", args.eval_max_steps) as envs:
         fault = "The agent can't play the evaluation's env, which has other spaces than training's."
         require(envs.spaces == getattr(agent, "spaces", envs.spaces), fault, "eval_env_kwargs")
-        return [play_episode(envs, player, videos) for _ in range(args.eval_episodes)]
+        options = acting_options(args, player)
+        return [play_episode(envs, player, videos, **options) for _ in range(args.eval_episodes)]
 
 
 def describe_spaces(envs: Any) -> dict[str, Any]:
@@ -76,16 +87,23 @@ def require_same_spaces(folder: Path, trained: dict[str, Any] | None, envs: Any)
         require(trained["sizes"] == given["sizes"], fault, "env_id")
 
 
-def restore_agent(script: Script, folder: Path, args: Args | None) -> Any:
-    saved, config = script.open_run(folder) if (folder / "config.json").exists() or not args else (args, {})
-    args = args or saved
+def open_trained_run(script: Script, folder: Path, args: Args | None = None) -> tuple[Args, dict[str, Any], Any]:
+    """A single run's flags, its config.json, and its spaces if those are known or differ from the env's of `args`."""
+    saved, config = script.open_run(folder)
     fault = f"{folder} holds several seeds. Name the folder of one, such as {folder / str(saved.seed)}."
-    require(not config or getattr(saved, "num_seeds", 1) == 1, fault)
-    trained = config.get("spaces")
-    if not trained and (saved.env_id, saved.env_kwargs) != (args.env_id, args.env_kwargs):
+    require(getattr(saved, "num_seeds", 1) == 1, fault)
+    spaces = config.get("spaces")
+    if args and not spaces and (saved.env_id, saved.env_kwargs) != (args.env_id, args.env_kwargs):
         # Version 0.1.0 recorded no spaces. Its env may be one that can't be made here.
         with contextlib.suppress(RunError), script.envs_class(saved, 1, "evaluation") as envs:
-            trained = describe_spaces(envs)
+            spaces = describe_spaces(envs)
+    return saved, config, spaces
+
+
+def restore_agent(script: Script, folder: Path, args: Args | None) -> Any:
+    has_config = (folder / "config.json").exists() or not args
+    saved, config, trained = open_trained_run(script, folder, args) if has_config else (args, {}, None)
+    args = args or saved
     with script.envs_class(args, 1, "evaluation") as envs:
         require_same_spaces(folder, trained, envs)
         agent = script.agent_class(args, envs.spaces)

@@ -86,5 +86,7 @@ def check_env_flags(args: Args) -> None:
     require(
         args.env_backend != "envpool" or not getattr(args, "env_wrappers", ()), fault, "env_wrappers", "env_backend"
     )
+    fault = "--keep-best chooses among evaluations: raise --eval-episodes."
+    require(args.eval_episodes or not getattr(args, "keep_best", False), fault, "keep_best", "eval_episodes")
     fault = "--capture-video films an evaluation: raise --eval-episodes."
     require(args.eval_episodes or not args.capture_video, fault, "capture_video", "eval_episodes")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import functools
 import importlib
@@ -36,6 +37,12 @@ class ActionBounds(NamedTuple):
     high: np.ndarray
 
 
+def actions_of(space: Any) -> int | ActionBounds:
+    if hasattr(space, "n"):
+        return int(space.n)
+    return ActionBounds(*(np.broadcast_to(np.float32(bound), space.shape) for bound in (space.low, space.high)))
+
+
 def env_options(args: Args) -> dict[str, Any]:
     return json.loads(args.env_kwargs)
 
@@ -54,11 +61,15 @@ def find_env_class(env_id: str, *methods: str) -> Any:
 class GymnaxEnv:
     """An option goes to the class if it takes one of that name, and otherwise into the env's parameters."""
 
-    def __init__(self, env_id: str, options: dict[str, Any]) -> None:
-        env_class = find_env_class(env_id, "reset_env", "step_env") if ":" in env_id else self.registered(env_id)
+    def __init__(self, env_id: str, options: dict[str, Any], made: Any = None) -> None:
+        if made is not None:
+            env_class = type(made)
+        else:
+            env_class = find_env_class(env_id, "reset_env", "step_env") if ":" in env_id else self.registered(env_id)
         signature = inspect.signature(env_class).parameters
+        own_options = {name: options.pop(name) for name in list(options) if name in signature}
         with explaining(f"Can't make {env_id}: check --env-kwargs.", TypeError, flags=("env_kwargs",)):
-            self.env = env_class(**{name: options.pop(name) for name in list(options) if name in signature})
+            self.env = env_class(**own_options) if made is None else made
         defaults = self.env.default_params
         names = [field.name for field in dataclasses.fields(defaults)]
         self.has_limit = "max_steps_in_episode" in names
@@ -74,12 +85,7 @@ class GymnaxEnv:
         space = self.env.action_space(self.parameters)
         fault = f"This script can't take {env_id}'s actions, a {type(space).__name__}. It takes Discrete, or floats."
         require(hasattr(space, "n") or (hasattr(space, "low") and np.dtype(space.dtype).kind == "f"), fault, "env_id")
-        self.actions: int | ActionBounds
-        if hasattr(space, "n"):
-            self.actions = int(space.n)
-        else:
-            bounds = (np.broadcast_to(np.float32(bound), space.shape) for bound in (space.low, space.high))
-            self.actions = ActionBounds(*bounds)
+        self.actions = actions_of(space)
 
     def registered(self, env_id: str) -> Any:
         with explaining("gymnax's envs need: pip install gymnax==0.0.9 six", ImportError):
@@ -113,17 +119,20 @@ class PlaygroundEnv:
 
     observation_space: Any = None
 
-    def __init__(self, env_id: str, options: dict[str, Any]) -> None:
+    def __init__(self, env_id: str, options: dict[str, Any], made: Any = None) -> None:
         limit = options.pop("max_episode_steps", None)
-        make = find_env_class(env_id, "reset", "step", "action_size") if ":" in env_id else self.registered(env_id)
-        with explaining(f"Can't make {env_id}: check --env-kwargs.", KeyError, TypeError, flags=("env_kwargs",)):
-            # The default, Warp, is made for NVIDIA's GPUs.
-            self.env = make(config_overrides=options if ":" in env_id else {"impl": "jax"} | options)
+        self.env = self.make(env_id, options) if made is None else made
         config = self.env.unwrapped._config  # Trainers must apply these two settings, yet they have no public name.
         self.max_steps = limit or config.get("episode_length", math.inf)
         require(config.get("action_repeat", 1) == 1, "action_repeat must be 1. Raise ctrl_dt instead.", "env_kwargs")
         ones = np.ones(self.env.action_size, np.float32)
         self.actions: int | ActionBounds = ActionBounds(-ones, ones)
+
+    def make(self, env_id: str, options: dict[str, Any]) -> Any:
+        make = find_env_class(env_id, "reset", "step", "action_size") if ":" in env_id else self.registered(env_id)
+        with explaining(f"Can't make {env_id}: check --env-kwargs.", KeyError, TypeError, flags=("env_kwargs",)):
+            # The default, Warp, is made for NVIDIA's GPUs.
+            return make(config_overrides=options if ":" in env_id else {"impl": "jax"} | options)
 
     def registered(self, env_id: str) -> Any:
         with explaining("MuJoCo Playground needs: pip install playground", ImportError):
@@ -140,6 +149,29 @@ class PlaygroundEnv:
         """The state holds the env's own key."""
         state = self.env.step(state, action)
         return Outcome(state, state.obs, state.reward, state.done > 0, False, state.info | state.metrics)
+
+
+class SpacesAlone:
+    """A Gymnasium env, for a policy to play. No program can step it."""
+
+    max_steps = math.inf
+
+    def __init__(self, env: Any) -> None:
+        self.observation_space = env.observation_space
+        self.actions = actions_of(env.action_space)
+
+    def reset(self, key: Array) -> tuple[Any, Any]:
+        return None, copy.deepcopy(self.observation_space).sample()  # The env's own stream is left alone.
+
+
+def adopt_env(args: Args, env: Any) -> GymnaxEnv | PlaygroundEnv | SpacesAlone:
+    """An env that a user's program has made."""
+    if hasattr(env, "step_env"):
+        return GymnaxEnv(args.env_id, json.loads(args.env_kwargs), env)
+    if hasattr(env, "action_size"):
+        return PlaygroundEnv(args.env_id, {}, env)
+    require(hasattr(env, "action_space"), f"`env` must be gymnax's, Playground's or Gymnasium's, not {env!r:.100}.")
+    return SpacesAlone(env)
 
 
 @functools.lru_cache(4)

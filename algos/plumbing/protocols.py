@@ -12,6 +12,7 @@ Args = Any
 
 SCRIPT_NAME: str | None = None  # Without one, run folders are told apart by their flags alone.
 ACTION_KINDS: tuple[str, ...] = ("discrete", "multi_discrete", "bounded", "unbounded")
+FORMER_DEFAULTS: dict[str, Any] = {}  # For a script that has changed some. Its `train` must take `run.args`.
 
 
 class Agent(Protocol):

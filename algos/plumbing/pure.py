@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 
 from .errors import require
-from .jax_envs import make_jax_env
+from .jax_envs import adopt_env, make_jax_env
 from .protocols import ACTION_KINDS, Args
 from .spaces import ImagePart, Spaces, Transitions, require_few_choices
 
@@ -63,14 +63,19 @@ class PureEnvs(contextlib.ExitStack):
 
     action_kinds: tuple[str, ...]  # Those that the agent can take.
 
-    def __init__(self, args: Args, count: int, stream: str = "training", max_steps: float = math.inf) -> None:
+    def __init__(
+        self, args: Args, count: int, stream: str = "training", max_steps: float = math.inf, env: Any = None
+    ) -> None:
         super().__init__()
         require(not args.capture_video, "--capture-video can't film envs that are written in JAX.", "capture_video")
         self.args = args
         self.count = count
-        self.env = make_jax_env(args.env_backend, args.env_id, args.env_kwargs)
+        self.env: Any = (
+            make_jax_env(args.env_backend, args.env_id, args.env_kwargs) if env is None else adopt_env(args, env)
+        )
         self.max_steps = min(max_steps, self.env.max_steps, np.iinfo(np.int32).max)
         _, observation = jax.eval_shape(self.env.reset, jax.ShapeDtypeStruct((2,), np.uint32))
+        self.example = observation  # Its shapes alone.
         for key in args.obs_keys:
             parts = list(observation) if isinstance(observation, Mapping) else []
             fault = f"--obs-keys has {key}, but the observation's parts are: {', '.join(parts) or 'none'}."

@@ -36,7 +36,7 @@ def programs_of(choose: Callable[..., Array]) -> dict[str, tuple[Any, Any]]:
     return {}
 
 
-def evaluation_program(script: Script, args: Args, choose: Callable[..., Array]) -> tuple[Any, Any]:
+def evaluation_program(script: Script, args: Args, agent: Any) -> tuple[Any, Any]:
     """The envs, and a function from a learner and 1 + envs keys to the return of each env's first episode."""
     envs = script.envs_class(args, args.eval_episodes, "evaluation", args.eval_max_steps)
 
@@ -44,7 +44,11 @@ def evaluation_program(script: Script, args: Args, choose: Callable[..., Array])
         def step(carry: Any) -> Any:
             state, returns, playing, key = carry
             keys = jax.random.split(key, 1 + envs.count)
-            state, _, report = envs.step(state, choose(learner, state.observations), keys[1:])
+            if args.eval_stochastic:
+                actions = agent.sample(learner, state.observations, jax.random.fold_in(keys[0], 2**31))
+            else:
+                actions = agent.choose(learner, state.observations)
+            state, _, report = envs.step(state, actions, keys[1:])
             returns = jnp.where(playing, report.sums[:, 0], returns)
             return state, returns, playing & (report.lengths == 0), keys[0]
 
@@ -59,7 +63,7 @@ def play_episodes(script: Script, args: Args, agent: Any, videos: Path | None) -
     shared = dataclasses.replace(evaluation_args(args), seed=0, run_dir=None)  # One program serves every seed.
     programs = programs_of(agent.choose)
     if repr(shared) not in programs:
-        programs[repr(shared)] = evaluation_program(script, shared, agent.choose)
+        programs[repr(shared)] = evaluation_program(script, shared, agent)
     envs, play = programs[repr(shared)]
     fault = "The agent can't play the evaluation's env, which has other spaces than training's."
     require(envs.spaces == agent.spaces, fault, "eval_env_kwargs")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import sys
 import time
@@ -10,9 +11,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from .best_agent import BestAgent
 from .checkpoints import save_checkpoint
 from .errors import RunError, notice, require, tell_user
 from .evaluation import describe_spaces, require_same_spaces
+from .inheritance import inherit
 from .logger import Logger, require_tracker
 from .protocols import Agent, Args
 from .run_files import cut_curves, event_files, holds_run, write_json_file
@@ -54,6 +57,9 @@ class ScriptRun(RunFolder):
         self.agent: Any = agent
         self.parts = {"agent": agent, **parts}
         require_tracker(self.args)
+        if self.args.init_from and not self.first_step:
+            inherit(self.script, self.args, agent, self.envs)
+        self.best = BestAgent(self) if self.args.keep_best else None
         if not self.lock.is_locked:  # A new run takes its folder only now, with its flags and envs accepted.
             self.take_folder()
             require(self.config or not holds_run(self.folder), f"Another run has just been started in {self.folder}.")
@@ -67,7 +73,8 @@ class ScriptRun(RunFolder):
         )
         device = str(getattr(agent, "device", default_device))
         self.tell(f"Training on {device} from step {self.first_step}, in {self.folder}")
-        self.write_config(self.envs and describe_spaces(self.envs), device)
+        records = self.envs and json.dumps(self.script.space_records(self.args, self.envs))  # As text, it is one line.
+        self.write_config(self.envs and describe_spaces(self.envs) | {"records": records}, device)
 
         # A finished run whose budget has grown keeps its curves whole. Any other loses what followed its checkpoint.
         extends_finished_run = 0 < self.first_step == self.result_step
@@ -171,6 +178,8 @@ class ScriptRun(RunFolder):
             if not last:
                 error.add_note("This was in an evaluation. If your env can't be open twice, use --eval-frequency 0.")
             raise
+        if self.best:
+            self.best.consider(self.agent, global_step, fmean(returns))
         self.evaluating = False
         self.logger.log({"eval/episodic_return": fmean(returns)}, global_step)
         self.logger.clock_time += time.perf_counter() - started  # charts/SPS is the speed of training alone.
@@ -194,6 +203,7 @@ class ScriptRun(RunFolder):
             sps=self.logger.sps,
             train_return=fmean(self.logger.returns) if self.logger.returns else None,
             eval_returns=eval_returns,
+            **(self.best.summary() if self.best else {}),
         )
         return self.result()
 

@@ -53,6 +53,9 @@ class CompileFlags:
 
 class LaterFlags:  # These come last, so that the older flags keep their places.
     eval_env_kwargs: str = "{}"  # JSON laid over --env-kwargs in evaluation, as for levels that training never saw
+    eval_stochastic: bool = False  # Evaluate with the policy's own sampling, as at the end of training
+    keep_best: bool = False  # Keep the agent of the best evaluation, in the run's best/
+    init_from: str | None = None  # Start from the weights and normalisers of the run in this folder
 
 
 class OwnEnvFlags:

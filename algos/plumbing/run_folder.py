@@ -19,17 +19,18 @@ import filelock
 import numpy as np
 
 from .checkpoints import load_checkpoint
-from .errors import OtherRunError, explaining, notice, refusal
+from .errors import OtherRunError, explaining, notice, refusal, require
 from .flags import as_flag
+from .former_defaults import first_defaults, with_first_defaults
 from .protocols import Args
 from .run_files import holds_run, write_json_file
 from .script import Script
 
-EVALUATION_FLAGS = ("eval_e", "eval_episodes", "eval_max_steps", "eval_env_kwargs", "capture_video")
+EVALUATION_FLAGS = ("eval_e", "eval_episodes", "eval_max_steps", "eval_env_kwargs", "eval_stochastic", "capture_video")
 # What may change when a run goes on.
 FREE_FLAGS = {
     *("total_timesteps", "run_dir", "checkpoint_frequency", "eval_frequency", *EVALUATION_FLAGS),
-    *("cuda", "compile", "log_info", "log_frequency", "track"),
+    *("cuda", "compile", "log_info", "log_frequency", "track", "keep_best"),
 }
 FREE_PREFIXES = ("torch_", "wandb_")
 
@@ -57,6 +58,9 @@ class RunFolder(contextlib.ExitStack):
         self.changed: list[str] = []  # The flags that differ from the saved ones.
         if holds_run(self.folder):
             saved, self.config = self.script.open_run(self.folder)
+            fault = f"{self.folder} holds an agent alone. To train it further, start a new run with --init-from."
+            require("best_of_run" not in self.config, fault)
+            self.args = with_first_defaults(self.script, self.args, saved, self.config)
             self.compare_flags(saved)
         self.id = self.config.get("id", uuid.uuid4().hex)
         self.result_step = self.result()["global_step"] if (self.folder / "result.json").exists() else 0
@@ -106,18 +110,19 @@ class RunFolder(contextlib.ExitStack):
             starts = [{"global_step": 0, "script_hash": self.config.get("script_hash")}]
         if starts and starts[-1]["script_hash"] != script_hash:
             notice(f"{self.script.path.name} differs from the script that last trained this run.")
-        self.write_json(
-            "config.json",
-            args=vars(self.args),
-            env_options=self.script.env_options(self.args),
-            spaces=spaces,
-            device=device,
-            versions=library_versions(),
-            script={"name": self.script.name, "file": self.script.path.name},
-            script_hash=script_hash,
-            starts=[*starts, {"global_step": self.first_step, "script_hash": script_hash}],
-            id=self.id,
-        )
+        self.config = {
+            "args": vars(self.args),
+            "defaults": first_defaults(self.script, self.config),
+            "env_options": self.script.env_options(self.args),
+            "spaces": spaces,
+            "device": device,
+            "versions": library_versions(),
+            "script": {"name": self.script.name, "file": self.script.path.name},
+            "script_hash": script_hash,
+            "starts": [*starts, {"global_step": self.first_step, "script_hash": script_hash}],
+            "id": self.id,
+        }
+        self.write_json("config.json", **self.config)
 
     def resume_command(self) -> str:
         return shlex.join([sys.executable, str(self.script.path), "--resume", str(self.folder)])

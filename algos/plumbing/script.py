@@ -26,10 +26,12 @@ class Script(NamedTuple):
     path: Path
     args_class: type
     agent_class: type
-    envs_class: type
+    envs_class: Any
     env_options: Callable[..., dict[str, Any]]
     train: Callable[..., dict[str, Any]]
     evaluate: Callable[..., list[float]]
+    space_records: Callable[..., list[Any]]
+    former_defaults: dict[str, Any]
 
     def hash(self) -> str:
         return hashlib.sha256(self.path.read_bytes()).hexdigest()

@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 from .errors import RunError, all_finite, notice, refusal, require, tell_user
+from .inheritance import inherit
 from .jax_support import Learner, configure_jax
 from .logger import Logger, require_tracker
 from .memory import require_memory
@@ -110,6 +111,8 @@ class ScriptRuns(contextlib.ExitStack):
 
     def start(self, agent: Any, envs: Any) -> None:
         """Give each seed a copy of the agent with a learner of its own, restore those, and open the logs."""
+        if self.args.init_from and not all(self.steps.values()):  # So that it is refused before anything is written.
+            inherit(self.script, self.args, copy.copy(agent), envs)
         row_bytes = 10 * envs.spaces.observation_size * np.dtype(envs.spaces.dtype).itemsize
         require_memory(row_bytes * self.size * len(self.steps), "A rollout of every seed", "num_steps")
         keys = [stream_keys(run.args.seed, f"training from {run.first_step}", envs.count) for run in self.steps]

@@ -88,6 +88,14 @@ def offers_mask(env: gym.Env, info: dict[str, Any]) -> bool:
     return "action_mask" in info or env.has_wrapper_attr("action_masks")
 
 
+def mask_entries(given: Any, size: int) -> np.ndarray:
+    """A mask as one row of booleans. It may be given in a piece for each part of the action."""
+    mask = np.concatenate(given, axis=None) if isinstance(given, tuple | list) else np.ravel(given)
+    fault = f"The action mask has {mask.size} entries, but needs one for each choice: {size}."
+    require(mask.size == size, fault, "action_mask")
+    return mask != 0
+
+
 class MaskInObservation(gym.Wrapper):
     """Makes the mask of an env's info, or of its `action_masks()`, an entry of the observation."""
 
@@ -106,10 +114,7 @@ class MaskInObservation(gym.Wrapper):
             places = 'info["action_mask"] at every reset and step, an action_mask in its observation, or action_masks()'
             raise refusal(f"--action-mask is on, but the env gave no mask. It needs {places}.", "action_mask")
         given = info["action_mask"] if "action_mask" in info else self.env.get_wrapper_attr("action_masks")()
-        mask = np.concatenate(given, axis=None) if isinstance(given, tuple | list) else np.ravel(given)
-        fault = f"The action mask has {mask.size} entries, but needs one for each choice: {self.size}."
-        require(mask.size == self.size, fault, "action_mask")
-        return mask != 0
+        return mask_entries(given, self.size)
 
     def joined(self, observation: Any, mask: np.ndarray) -> dict[str, Any]:
         return {**(observation if self.is_dict else {"observation": observation}), "action_mask": mask}

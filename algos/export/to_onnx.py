@@ -1,0 +1,117 @@
+"""A torch policy as an ONNX file."""
+
+import contextlib
+import copy
+import logging
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+import onnxscript  # noqa: F401  # torch's exporter needs it, and would say so only midway.
+import torch
+from torch import Tensor, nn
+
+from .wiring import Features, Wiring
+
+FORMAT = "ONNX"
+
+
+class FloatEncoder(nn.Module):
+    """A script's `Encoder`, for rows that are all floats. Its own takes floats from bytes, which ONNX can't."""
+
+    def __init__(self, encoder: Any) -> None:
+        super().__init__()
+        self.encoder = encoder
+
+    def forward(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
+        spaces = self.encoder.spaces
+        sizes = [spaces.vector_size, spaces.masked * spaces.action_size]
+        vector, mask, *images = rows.split([*sizes, *(int(np.prod(image.shape)) for image in spaces.images)], -1)
+        features = [vector] if spaces.vector_size else []
+        for network, image, pixels in zip(self.encoder.networks, spaces.images, images):
+            features.append(network(pixels.unflatten(-1, image.shape) / image.brightest))
+        return torch.cat(features, -1), mask > 0 if spaces.masked else self.encoder.real_choices
+
+
+def with_float_encoders(module: nn.Module) -> nn.Module:
+    for name, child in module.named_children():
+        has_images = type(child).__name__ == "Encoder" and child.spaces.images  # type: ignore[union-attr]
+        setattr(module, name, FloatEncoder(child) if has_images else with_float_encoders(child))
+    return module
+
+
+def greedy_actions(agent: Any, rows: Tensor, *memory: Tensor) -> tuple[Tensor, ...]:
+    """What each kind of agent's `act` does between its normaliser and its noise. Also gives the next memory."""
+    if hasattr(agent, "greedy"):  # A user's own.
+        outputs = agent.greedy(rows, *memory)
+        return tuple(outputs) if memory else (outputs,)
+    if hasattr(agent, "actor"):
+        outputs = agent.actor(rows)
+        return (outputs[0].tanh() if isinstance(outputs, tuple) else outputs,)  # A Gaussian's mean is not yet squashed.
+    network = agent.network
+    if memory:
+        hidden, mask, remembered = network(rows, *memory)
+        outputs = network.policy(hidden, mask)
+        memory = (remembered,)
+    elif hasattr(network, "policy"):
+        outputs = network.policy(*network.encoder(rows)) if hasattr(network, "encoder") else network.policy(rows)
+    else:
+        outputs = network(rows)
+    outputs = outputs[0] if isinstance(outputs, tuple) else outputs  # A value or a deviation may follow.
+    return outputs.argmax(-1) if "discrete" in getattr(agent.spaces, "action_kind", "discrete") else outputs, *memory
+
+
+class Graph(nn.Module):
+    def __init__(self, wiring: Wiring) -> None:
+        super().__init__()
+        self.wiring = wiring
+        self.agent = copy.copy(wiring.agent)  # The policy that the file is checked against keeps its own networks.
+        own = {name: part for name, part in vars(self.agent).items() if isinstance(part, nn.Module)}
+        self.parts = nn.ModuleDict({name: with_float_encoders(copy.deepcopy(part)) for name, part in own.items()})
+        vars(self.agent).update(self.parts)
+
+    def rows(self, features: Features) -> Tensor:
+        if hasattr(self.agent.spaces, "observation_shape"):  # The Atari scripts take frames.
+            return features.vector.unflatten(-1, self.agent.spaces.observation_shape)
+        masks = [] if features.mask is None else [features.mask.float()]
+        vectors = [features.vector] if features.vector.shape[-1] else []
+        return torch.cat([*vectors, *masks, *features.images], -1)
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        named = dict(zip(self.wiring.input_names, inputs))
+        features = self.wiring.features(torch.tensor, named["observations"], named.get("masks"))
+        memory = [named["memory"]] if "memory" in named else []
+        actions, *remembered = greedy_actions(self.agent, self.rows(features), *memory)
+        return self.wiring.env_actions(torch.tensor, actions), *remembered
+
+
+def serialize(wiring: Wiring) -> bytes:
+    batch = torch.export.Dim("batch")
+    inputs = tuple(map(torch.from_numpy, wiring.blank_inputs(3)))  # A batch of 1 would be taken for a fixed size.
+    with contextlib.ExitStack() as stack:
+        # The exporter reports on torch's own insides. What matters to the user is checked afterwards.
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.WARNING)
+        program: Any = torch.onnx.export(
+            Graph(wiring).eval(),
+            inputs,
+            input_names=wiring.input_names,
+            output_names=wiring.output_names,
+            dynamic_shapes=(tuple({0: batch} for _ in inputs),),
+            verbose=False,
+        )
+    model = program.model_proto
+    for node in model.graph.node:  # Their stack traces would give away the paths of this machine.
+        del node.metadata_props[:]
+    onnx.checker.check_model(model)
+    return model.SerializeToString()
+
+
+def load(content: bytes) -> Callable[..., list[np.ndarray]]:
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    names = [entry.name for entry in session.get_inputs()]
+    return lambda *inputs: session.run(None, dict(zip(names, inputs)))

@@ -1,0 +1,40 @@
+"""Turns a run into its entry in an archive, and back."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from plainrl.benchmark.archives import read_archive, write_archive
+from plainrl.benchmark.estimates import smooth
+from plainrl.benchmark.event_files import RETURN, RETURN_TAG, STEP
+from plainrl.benchmark.runs import INCIDENTAL_FLAGS, Cells, Run
+
+KEPT_FIELDS = ("variant", "env", "seed", "script", "script_hash", "steps", "returns", "device", "versions")
+
+
+def as_entry(run: Run) -> dict[str, Any]:
+    entry = {name: getattr(run, name) for name in KEPT_FIELDS}
+    entry["args"] = {flag: value for flag, value in run.args.items() if flag not in INCIDENTAL_FLAGS}
+    if len(run.episodes):  # As the report bins it.
+        steps, returns = smooth(run.episodes[:, STEP], run.episodes[:, RETURN])
+        entry["curve"] = [[round(step), float(f"{value:.4g}")] for step, value in zip(steps, returns)]
+    return entry
+
+
+def as_run(entry: dict[str, Any]) -> Run:
+    steps, returns = np.reshape(entry.get("curve", []), (-1, 2)).T
+    curves = {RETURN_TAG: np.stack([steps, np.zeros_like(steps), returns], axis=1)}  # It keeps no times.
+    fields = {name: entry[name] for name in (*KEPT_FIELDS, "args")}
+    return Run(Path(), status="finished", curves=curves, **fields)
+
+
+def add_to_archive(cells: Cells, path: Path) -> int:
+    """A run replaces an earlier one of its variant, env and seed. Returns how many the archive then has."""
+    entries = read_archive(path)
+    for runs in cells.values():
+        for run in runs:
+            if run.status == "finished" and run.seed is not None:
+                entries[run.variant, run.env, run.seed] = as_entry(run)
+    write_archive(path, entries)
+    return len(entries)
