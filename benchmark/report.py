@@ -32,7 +32,7 @@ PROFILES = """\
 ## Performance profiles
 
 The share of runs that reach each normalised return, as a mean over envs, with its 95% stratified bootstrap band. On
-each env, 0 is the worst finished run in this report and 1 the best. A curve that is nowhere below another is the better.
+each env, 0 is the worst finished run in this report and 1 the best. Higher is better.
 """
 OPTIONAL_FIGURES = ("curves-eval", "curves-tag-*", "profiles", "improvement")
 
