@@ -28,7 +28,7 @@ def published_match(run: Run, metric: str, published: list[dict[str, str]]) -> d
     algorithm = "rpo" if run.args.get("rpo_alpha") else algorithm_of(run.script)
     wanted = (algorithm, run.args["env_id"], metric)
     matches = [row for row in published if (row["algorithm"], row["env_id"], row["metric"]) == wanted]
-    framework = "jax" if "flax" in run.versions else "torch"  # EnvPool imports JAX in a torch run too.
+    framework = "jax" if run.script.endswith("_jax") else "torch"
 
     def distance(row: dict[str, str]) -> tuple[int, bool]:
         return abs(int(row["total_timesteps"]) - (run.steps or 0)), row["framework"] != framework

@@ -1,6 +1,7 @@
 """Follows the manual's how-tos as a reader would."""
 
 import csv
+import json
 import re
 import runpy
 import shlex
@@ -67,6 +68,28 @@ def test_the_how_to_gives_its_curves_its_network_and_its_report():
     with Path("runs/study/report/runs.csv").open() as file:
         rows = [(row["variant"], row["eval_return"]) for row in csv.DictReader(file)]
     assert rows == [("base", "1.0"), ("mine", "1.0")]
+
+
+def test_the_page_on_policies_gives_one_score_in_python_and_in_onnx(capsys):
+    follow("policies.md")
+    lines = capsys.readouterr().out.splitlines()
+    in_python, in_onnx = (float(line.split()[-1]) for line in lines if line.startswith("In "))
+    assert in_python == in_onnx > 100  # Random play scores 22.
+    assert float(re.search(r"=(\S+)", lines[-1])[1]) > 100  # From new weights, 2,048 steps at this rate are too few.
+
+
+@pytest.mark.slow
+def test_the_page_on_tuning_compares_the_best_trials_on_fresh_seeds():
+    follow("tuning.md")
+    with Path("search/trials.csv").open() as file:
+        trials = list(csv.DictReader(file))
+    for variant in ("base", "mine"):
+        best = max((row for row in trials if row["variant"] == variant), key=lambda row: float(row["score"]))
+        config = json.loads(Path(f"final/{variant}/pole/1002/config.json").read_text())
+        assert config["args"]["learning_rate"] == float(best["flag:learning-rate"])
+        assert config["script"]["file"] == {"base": "ppo.py", "mine": "mine.py"}[variant]
+    assert "| mine | base | pole |" in Path("final/report/report.md").read_text("utf-8")
+    assert Path("final/report/improvement.png").exists()
 
 
 @named("ppo", "sac_jax")
