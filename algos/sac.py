@@ -86,7 +86,8 @@ class Args:
 
     def __post_init__(self) -> None:
         check_flags(self)
-        require(self.alpha or not self.autotune, "--alpha 0 can't be tuned: raise it, or add --no-autotune.", "alpha")
+        fault = "--alpha 0 can't be tuned: raise it, or add --no-autotune."
+        require(self.alpha or not self.autotune, fault, "alpha", "autotune")
 
 
 # ---- Maths ----
@@ -332,7 +333,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for torch: written by plainrl 0.2.0, checksum 90586390ec ----
+# ---- Plumbing for torch: written by plainrl 0.2.0, checksum 6b533f3219 ----
 
 import collections
 import contextlib
@@ -2497,6 +2498,48 @@ def restore_agent(script: Script, folder: Path, args: Args | None) -> Any:
     return agent
 
 
+def seen_parts(record: list[Any], args: Args, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], Any]:
+    """The parts of a recorded observation space that the networks read, in their order."""
+    kind, *arguments = record
+    if kind not in ("Dict", "Tuple"):
+        return {path: record}
+    parts: dict[tuple[Any, ...], Any] = {}
+    for key, member in arguments[0] if kind == "Dict" else enumerate(arguments[0]):
+        chosen = key in (getattr(args, "obs_keys", ()) or [key])
+        is_mask = key == "action_mask" and getattr(args, "action_mask", False)
+        if path or (chosen and not is_mask):
+            parts |= seen_parts(member, args, (*path, key))
+    return parts
+
+
+def compare_records(folder: Path, config: dict[str, Any], saved: Args, args: Args, records: list[Any]) -> None:
+    """Spaces of equal sizes may still differ. Other parts are refused, but other bounds may be meant."""
+    recorded = (config.get("spaces") or {}).get("records")
+    if not recorded:
+        return
+    old_observations, old_actions = json.loads(recorded)
+    new_observations, new_actions = json.loads(json.dumps(records))
+    old = seen_parts(old_observations, saved)
+    new = seen_parts(new_observations, args)
+    # A mask from the info makes a lone part into an entry named "observation".
+    names = [["/".join(map(str, path)) or "observation" for path in parts] for parts in (old, new)]
+    names = [[name.removeprefix("observation/") for name in listed] for listed in names]
+    fault = f"{folder} was trained on the observation's parts {names[0]}, in that order, but this env has {names[1]}."
+    require(names[0] == names[1], fault, "env_id", "obs_keys")
+    for what, before, now in ("observations", [*old.values()], [*new.values()]), ("actions", old_actions, new_actions):
+        if before != now:
+            notice(f"{folder} was trained on the {what} {before!s:.200}, not {now!s:.200}. Is a wrapper missing?")
+
+
+def point_out_other_script(script: Script, folder: Path, config: dict[str, Any]) -> None:
+    """An edited copy may have the same weights, and use them otherwise."""
+    trainer = config.get("script", {}).get("file")
+    if trainer != script.path.name and config.get("script_hash") != script.hash():
+        notice(
+            f"{folder} was trained by {trainer or 'another file'}, whose networks may differ from {script.path.name}'s."
+        )
+
+
 # These entries of a state belong to a run's course, as do all with "optimizer" in their names.
 NOT_INHERITED = ("updates", "generator", "key", "sums")
 MEANING_FLAGS = ("norm_obs", "v_min", "v_max", "dueling")  # With these changed, the same weights mean something else.
@@ -2535,6 +2578,8 @@ def inherit(script: Script, args: Args, agent: Agent, envs: Any) -> None:
     try:
         saved, config, spaces = open_trained_run(script, folder, args)
         require_same_spaces(folder, spaces, envs)
+        compare_records(folder, config, saved, args, script.space_records(args, envs))
+        point_out_other_script(script, folder, config)
         for name in MEANING_FLAGS:
             value = getattr(saved, name, None)
             fault = f"Its networks need {as_flag(name)} {value}, but this run has {getattr(args, name, None)}."
@@ -2635,6 +2680,10 @@ class RunFolder(contextlib.ExitStack):
                 undo.pop_all()
         if self.finished and set(self.changed) & set(EVALUATION_FLAGS):
             notice(f"{self.folder} is finished, and its result stands. Use --evaluate to play it with other flags.")
+        if self.finished and self.args.keep_best and "keep_best" in self.changed:
+            notice(f"{self.folder} is finished, and has only its last agent. --keep-best needs a larger budget.")
+        if not (self.finished or self.args.keep_best) and "keep_best" in self.changed:
+            notice(f"Without --keep-best, {self.folder / 'best'} stays as it is, whatever the run goes on to score.")
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> Any:
@@ -3020,6 +3069,9 @@ class SavedPolicy:
         self.needs_masks = getattr(self.args, "action_mask", False)
         self.translator = translator_class(script, self.args, env)
         require_same_spaces(folder, trained_spaces, self.translator)
+        self.records = script.space_records(self.args, getattr(self.translator, "envs", self.translator))
+        compare_records(folder, config, saved, self.args, self.records)
+        point_out_other_script(script, folder, config)
         with sparing_torch_settings():
             self.agent = script.agent_class(self.args, self.translator.spaces)
         script.load_run(folder, config, agent=self.agent)

@@ -5,16 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from plainrl.benchmark.archives import read_archive, write_archive
+from plainrl.benchmark.archives import Entries, read_archive, write_archive
 from plainrl.benchmark.estimates import smooth
 from plainrl.benchmark.event_files import RETURN, RETURN_TAG, STEP
 from plainrl.benchmark.runs import INCIDENTAL_FLAGS, Cells, Run
+from plainrl.benchmark.settings import require
 
 KEPT_FIELDS = ("variant", "env", "seed", "script", "script_hash", "steps", "returns", "device", "versions")
 
 
 def as_entry(run: Run) -> dict[str, Any]:
     entry = {name: getattr(run, name) for name in KEPT_FIELDS}
+    entry["script_file"] = run.script_file
     entry["args"] = {flag: value for flag, value in run.args.items() if flag not in INCIDENTAL_FLAGS}
     if len(run.episodes):  # As the report bins it.
         steps, returns = smooth(run.episodes[:, STEP], run.episodes[:, RETURN])
@@ -29,12 +31,21 @@ def as_run(entry: dict[str, Any]) -> Run:
     return Run(Path(), status="finished", curves=curves, **fields)
 
 
+def add_run(entries: Entries, run: Run, path: Path) -> None:
+    key: Any = run.variant, run.env, run.seed
+    entry = as_entry(run)
+    for flag, value in entries.get(key, entry)["args"].items():
+        fault = f"It has {run.variant} on {run.env}, seed {run.seed}, with {flag} = {value}, and {run.folder} differs."
+        require(entry["args"].get(flag, value) == value, str(path), f"{fault} Delete that line, or use another file.")
+    entries[key] = entry
+
+
 def add_to_archive(cells: Cells, path: Path) -> int:
-    """A run replaces an earlier one of its variant, env and seed. Returns how many the archive then has."""
+    """A run replaces an earlier one of its variant, env, seed and flags. Returns how many the archive then has."""
     entries = read_archive(path)
     for runs in cells.values():
         for run in runs:
             if run.status == "finished" and run.seed is not None:
-                entries[run.variant, run.env, run.seed] = as_entry(run)
+                add_run(entries, run, path)
     write_archive(path, entries)
     return len(entries)

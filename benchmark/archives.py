@@ -6,6 +6,7 @@ Each line is a run as a JSON object.
 import functools
 import hashlib
 import json
+import shutil
 import subprocess
 from pathlib import Path
 from typing import Any
@@ -30,14 +31,14 @@ def read_archive(path: Path) -> Entries:
 
 
 def git(*words: str) -> bytes:
-    return subprocess.run(["git", *words], capture_output=True).stdout
+    return subprocess.run(["git", *words], capture_output=True).stdout if shutil.which("git") else b""
 
 
 @functools.cache
-def first_commits(script: str) -> dict[str, str]:
+def first_commits(file_name: str) -> dict[str, str]:
     """By its hash, the commit that brought in each version of a script, in the working directory's repository."""
     commits = {}
-    log = git("log", "--format=%x00%h", "--name-only", "--", f":(top,glob)**/{script}.py").decode()
+    log = git("log", "--format=%x00%h", "--name-only", "--", f":(top,glob)**/{file_name}").decode()
     for record in log.split("\0")[1:]:
         commit, *paths = filter(None, record.splitlines())
         for path in paths:
@@ -49,6 +50,7 @@ def write_archive(path: Path, entries: Entries) -> None:
     """A run whose script is not yet committed gets its commit at a later call."""
     lines = []
     for _, entry in sorted(entries.items()):
-        commit = entry.get("commit") or first_commits(entry["script"]).get(entry["script_hash"], "")
+        file_name = entry.get("script_file") or f"{entry['script']}.py"
+        commit = entry.get("commit") or first_commits(file_name).get(entry["script_hash"], "")
         lines.append(json.dumps(entry | {"commit": commit}, separators=(",", ":")) + "\n")
     write_atomically(path, "".join(lines).encode())

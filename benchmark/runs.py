@@ -46,6 +46,7 @@ class Run:
     steps_per_second: float | None = None
     returns: dict[str, float] = dataclasses.field(default_factory=dict)  # `train` and `eval`, if it has them.
     device: str = ""
+    script_file: str = ""
     tags: list[str] = dataclasses.field(default_factory=list)  # All that it has logged.
     curves: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)  # Of the tags that are to be drawn.
 
@@ -79,6 +80,7 @@ def fill_in_config(run: Run, config: dict[str, Any]) -> None:
     versions = entry(config, "versions", dict, CONFIG)
     run.versions = {library: str(version) for library, version in versions.items()}
     run.script_hash = entry(config, "script_hash", str, CONFIG)
+    run.script_file = str(config.get("script", {}).get("file", ""))
     run.device = str(config.get("device", ""))
     run.script = shipped_ancestor(config)
     run.edited = len({start["script_hash"] for start in config.get("starts", [])}) > 1

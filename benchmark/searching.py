@@ -28,7 +28,8 @@ class Pool(Protocol):
     def has_room(self) -> bool: ...
     def start(self, job: Job) -> bool: ...
     def reap(self) -> list[Job]: ...
-    def cancel(self, job: Job) -> None: ...
+    def cancel(self, job: Job) -> None:
+        """Stops it if it is running."""
 
 
 def describe(search: Search, trial: Trial) -> str:
@@ -79,8 +80,7 @@ class Searches:
                 self.save()
                 self.announce(search, trial)
                 for job in trial.jobs:
-                    if job in pool.jobs:
-                        pool.cancel(job)
+                    pool.cancel(job)
 
     def due_jobs(self, pool: Pool) -> Iterator[tuple[Trial, Job]]:
         """A trial takes its seeds one by one, so that pruning can spare the rest, unless workers would stand idle."""

@@ -141,10 +141,15 @@ class Queue(contextlib.ExitStack):
         return True
 
     def reap(self) -> list[Job]:
-        self.queued = queued_ids()
+        try:
+            self.queued = queued_ids()
+        except SweepError as error:  # A busy controller times out now and then.
+            print(f"note: {error}", file=sys.stderr)
+            return []
         ended = [job for job in self.jobs if not is_queued(job, self.queued)]
         self.jobs = [job for job in self.jobs if job not in ended]
         return ended
 
     def cancel(self, job: Job) -> None:
-        subprocess.run(["scancel", (job.folder / JOB_ID).read_text()], capture_output=True)
+        if is_queued(job, self.queued):
+            subprocess.run(["scancel", (job.folder / JOB_ID).read_text()], capture_output=True)

@@ -16,6 +16,8 @@ from plainrl.benchmark.ranges import Observation, Point, Space, with_values
 from plainrl.benchmark.settings import SweepError, require
 from plainrl.benchmark.suite import Cell
 
+# A run may go on with these changed, but its score would then be of another test than the earlier trials'.
+SCORING_FLAGS = ("total_timesteps", "eval_episodes", "eval_max_steps", "eval_env_kwargs", "eval_stochastic", "eval_e")
 MIN_RIVALS = 5  # No trial is pruned until so many others have reached the same mark.
 # The share of its rivals that a trial must not be below. Halfway, a slow starter may still win.
 HALFWAY_QUANTILE = 0.25
@@ -94,9 +96,9 @@ class Search:
         self.space = Space(plan.script(cell), cell)
         self.trials: list[Trial] = []
         self.tried_out = False
-        evaluates = plan.check(cell).eval_episodes
+        self.args = plan.check(cell)
         place = next(iter(cell.ranges.values())).place
-        require(evaluates or metric == "train", place, "Its runs make no evaluation. Use --metric train.")
+        require(self.args.eval_episodes or metric == "train", place, "Its runs make no evaluation. Use --metric train.")
 
     def __str__(self) -> str:
         return f"{self.cell.variant} on {self.cell.env}"
@@ -142,7 +144,8 @@ class Search:
     def terms(self) -> dict[str, Any]:
         """What must stay as it is for the trials to be compared."""
         ranges = {flag: setting.value for flag, setting in self.cell.ranges.items()}
-        return {"tune": ranges, "seeds": self.cell.seeds, "metric": self.metric}
+        scoring = {name.replace("_", "-"): getattr(self.args, name, None) for name in SCORING_FLAGS}
+        return {"tune": ranges, "seeds": self.cell.seeds, "metric": self.metric} | scoring
 
     def state(self) -> dict[str, Any]:
         """A failed trial is tried again by the next command, as a sweep's failed run is."""
@@ -155,7 +158,7 @@ class Search:
             require(state[key] == value, str(self.plan.out), fault)
         for saved in state["trials"]:
             trial = self.add(saved["point"])
-            if saved["pruned"]:
+            if saved["pruned"] and self.prune:
                 while trial.reach_next_mark(self.metric):
                     pass
                 trial.state = "pruned"

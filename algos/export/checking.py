@@ -92,7 +92,7 @@ def check(run: Callable[..., list[np.ndarray]], policy: Any, wiring: Wiring) -> 
     batches = [[array[episodes] for array in inputs] for episodes in (slice(1), slice(1, None))]
     found = np.concatenate([play_file(run, wiring, batch) for batch in batches])
 
-    discrete = "discrete" in wiring.actions.kind
+    discrete = wiring.discrete
     room = 0 if discrete else TOLERANCE * np.maximum(wiring.actions.scale, abs(expected - wiring.actions.center))
     agreeing = (abs(np.float64(found) - expected) <= room).reshape(count, -1).all(1)
     wrong = count - int(agreeing.sum())

@@ -14,7 +14,7 @@ import gymnasium as gym
 
 from plainrl.__main__ import missing_module
 from plainrl.benchmark.settings import SweepError
-from plainrl.plumbing.errors import RunError, explaining, require
+from plainrl.plumbing.errors import RunError, explaining, refusal, require
 from plainrl.plumbing.observations import observation_parts
 
 from .checking import check
@@ -24,7 +24,7 @@ from .wiring import Wiring, seen_space
 
 def wire(policy: Any) -> Wiring:
     if hasattr(policy.translator, "envs"):  # An env in JAX, whose spaces aren't Gymnasium's.
-        return Wiring(policy, *map(rebuilt_space, policy.script.space_records(policy.args, policy.translator.envs)))
+        return Wiring(policy, *map(rebuilt_space, policy.records))
     return Wiring(policy, seen_space(policy), policy.translator.vector.single_action_space)
 
 
@@ -48,9 +48,14 @@ def export(folder: Path, path: Path, script: str | None = None, import_env: bool
             writer.load(path.read_bytes())
 
     wiring = wire(policy)
-    fault = "The agent can't be traced. If its networks are not the shipped ones, give it a `greedy` method."
-    with explaining(f"{fault} See docs/policies.md.", Exception):
+    try:
         content = writer.serialize(wiring)
+    except Exception as error:
+        cause: BaseException = error
+        while cause.__cause__:  # torch wraps it in pages of its own.
+            cause = cause.__cause__
+        advice = "If its networks are not the shipped ones, give Agent a `greedy` method: see docs/policies.md."
+        raise refusal(f"The agent can't be traced. {advice} ({type(cause).__name__}: {cause!s:.400})") from error
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.partial")
     try:

@@ -42,7 +42,7 @@ def shipped_script(folder: Path, config: dict[str, Any]) -> str:
     name = (hashes | released_scripts()).get(config["script_hash"], "")
     script = config.get("script", {})
     advice = "Name that file with --script FILE."
-    if script.get("name") in SCRIPTS:
+    if script.get("name") in SCRIPTS and script.get("file") == f"{script['name']}.py":
         advice += f" If it was an unedited script of another version, --script {script['name']} takes today's."
     require(name, f"{folder} was trained by {script.get('file', 'a script')}, which is not as we ship it. {advice}")
     return name

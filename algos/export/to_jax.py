@@ -17,10 +17,9 @@ PLATFORMS = ("cpu", "cuda")
 
 def agent_rows(wiring: Wiring, features: Features) -> Array:
     """A batch of one, as the script's envs would give it."""
-    agent = wiring.agent
-    if hasattr(agent.spaces, "observation_shape"):  # The Atari scripts take frames.
-        return features.vector.reshape(1, *agent.spaces.observation_shape).astype(np.uint8)
-    if agent.spaces.images and not features.images:  # An env in JAX keeps its channels last, with its bound at 255.
+    if hasattr(wiring.spaces, "observation_shape"):  # The Atari scripts take frames.
+        return features.vector.reshape(1, *wiring.spaces.observation_shape).astype(np.uint8)
+    if wiring.spaces.images and not features.images:  # An env in JAX keeps its channels last, with its bound at 255.
         space: Any = wiring.observation_space
         return (features.vector * (255 / float(space.high.max()))).round().astype(np.uint8)
     masks = [] if features.mask is None else [features.mask.astype(np.float32)]
@@ -32,7 +31,7 @@ def agent_rows(wiring: Wiring, features: Features) -> Array:
     return jnp.pad(row, ((0, 0), (0, -row.shape[1] % 4)))
 
 
-def greedy_actions(agent: Any, rows: Array, *memory: Array) -> tuple[Array, ...]:
+def greedy_actions(agent: Any, discrete: bool, rows: Array, *memory: Array) -> tuple[Array, ...]:
     """What each kind of agent's `act` does between its normaliser and its noise. Also gives the next memory."""
     if hasattr(agent, "greedy"):  # A user's own.
         outputs = agent.greedy(rows, *memory)
@@ -48,7 +47,7 @@ def greedy_actions(agent: Any, rows: Array, *memory: Array) -> tuple[Array, ...]
         outputs, remembered = outputs
         memory = (remembered,)
     outputs = outputs[0] if isinstance(outputs, tuple) else outputs  # A value or a deviation may follow.
-    return outputs.argmax(-1) if "discrete" in getattr(agent.spaces, "action_kind", "discrete") else outputs, *memory
+    return outputs.argmax(-1) if discrete else outputs, *memory
 
 
 def serialize(wiring: Wiring) -> bytes:
@@ -57,7 +56,7 @@ def serialize(wiring: Wiring) -> bytes:
         named = {name: array[None] for name, array in zip(wiring.input_names, inputs)}
         features = wiring.features(jnp.asarray, named["observations"], named.get("masks"))
         memory = [named["memory"]] if "memory" in named else []
-        actions, *remembered = greedy_actions(wiring.agent, agent_rows(wiring, features), *memory)
+        actions, *remembered = greedy_actions(wiring.agent, wiring.discrete, agent_rows(wiring, features), *memory)
         return tuple(array[0] for array in (wiring.env_actions(jnp.asarray, actions), *remembered))
 
     def policy(*inputs: Array) -> Any:

@@ -43,7 +43,7 @@ def with_float_encoders(module: nn.Module) -> nn.Module:
     return module
 
 
-def greedy_actions(agent: Any, rows: Tensor, *memory: Tensor) -> tuple[Tensor, ...]:
+def greedy_actions(agent: Any, discrete: bool, rows: Tensor, *memory: Tensor) -> tuple[Tensor, ...]:
     """What each kind of agent's `act` does between its normaliser and its noise. Also gives the next memory."""
     if hasattr(agent, "greedy"):  # A user's own.
         outputs = agent.greedy(rows, *memory)
@@ -61,7 +61,7 @@ def greedy_actions(agent: Any, rows: Tensor, *memory: Tensor) -> tuple[Tensor, .
     else:
         outputs = network(rows)
     outputs = outputs[0] if isinstance(outputs, tuple) else outputs  # A value or a deviation may follow.
-    return outputs.argmax(-1) if "discrete" in getattr(agent.spaces, "action_kind", "discrete") else outputs, *memory
+    return outputs.argmax(-1) if discrete else outputs, *memory
 
 
 class Graph(nn.Module):
@@ -74,8 +74,8 @@ class Graph(nn.Module):
         vars(self.agent).update(self.parts)
 
     def rows(self, features: Features) -> Tensor:
-        if hasattr(self.agent.spaces, "observation_shape"):  # The Atari scripts take frames.
-            return features.vector.unflatten(-1, self.agent.spaces.observation_shape)
+        if hasattr(self.wiring.spaces, "observation_shape"):  # The Atari scripts take frames.
+            return features.vector.unflatten(-1, self.wiring.spaces.observation_shape)
         masks = [] if features.mask is None else [features.mask.float()]
         vectors = [features.vector] if features.vector.shape[-1] else []
         return torch.cat([*vectors, *masks, *features.images], -1)
@@ -84,7 +84,7 @@ class Graph(nn.Module):
         named = dict(zip(self.wiring.input_names, inputs))
         features = self.wiring.features(torch.tensor, named["observations"], named.get("masks"))
         memory = [named["memory"]] if "memory" in named else []
-        actions, *remembered = greedy_actions(self.agent, self.rows(features), *memory)
+        actions, *remembered = greedy_actions(self.agent, self.wiring.discrete, self.rows(features), *memory)
         return self.wiring.env_actions(torch.tensor, actions), *remembered
 
 

@@ -29,8 +29,10 @@ class Wiring:
 
     def __init__(self, policy: Any, observation_space: gym.Space, action_space: gym.Space) -> None:
         self.agent = policy.agent
+        self.spaces = policy.translator.spaces
         self.observation_space = observation_space
         self.actions = ActionMap(action_space)
+        self.discrete = "discrete" in self.actions.kind
         self.size = gym.spaces.flatdim(observation_space)
         self.mask_size = (sum(self.actions.choices) or self.actions.size) if policy.needs_masks else 0
         self.memory_size = self.agent.recall(1).shape[1] if hasattr(self.agent, "recall") else 0
@@ -73,7 +75,7 @@ class Wiring:
             centered = vector - constant(mean) - constant(np.float32(self.moments.mean - mean))
             vector = (centered / constant(np.float32(np.sqrt(self.moments.variance + 1e-8)))).clip(-10, 10)
         if masks is not None and self.actions.choices:
-            real = self.agent.spaces.real_choices()
+            real = self.spaces.real_choices()
             masks = masks[:, constant(real.cumsum() - 1)] & constant(real)
         return Features(vector, [observations[:, constant(columns)] for columns in self.image_columns], masks)
 
@@ -81,7 +83,7 @@ class Wiring:
         """As `ActionMap`. Choices are integers, and any other action is float32."""
         space = self.actions.space
         actions = actions.reshape(-1, *space.shape)
-        if "discrete" in self.actions.kind:
+        if self.discrete:
             return actions + constant(np.array(self.actions.start, int))
         with np.errstate(over="ignore"):  # A float64 bound may pass float32's range, and is then no bound.
             terms = (self.actions.center, self.actions.scale, space.low, space.high)

@@ -47,6 +47,7 @@ MODULES: dict[str, set[str]] = {
     "script": set(),
     "signals": set(),
     "evaluation": set(),
+    "fitting": set(),
     "inheritance": set(),
     "former_defaults": set(),
     "run_folder": set(),

@@ -13,6 +13,7 @@ import numpy as np
 
 from .errors import RunError, require
 from .evaluation import open_trained_run, require_same_spaces
+from .fitting import compare_records, point_out_other_script
 from .flags import as_flag
 from .protocols import Agent, Args
 from .script import Script
@@ -55,6 +56,8 @@ def inherit(script: Script, args: Args, agent: Agent, envs: Any) -> None:
     try:
         saved, config, spaces = open_trained_run(script, folder, args)
         require_same_spaces(folder, spaces, envs)
+        compare_records(folder, config, saved, args, script.space_records(args, envs))
+        point_out_other_script(script, folder, config)
         for name in MEANING_FLAGS:
             value = getattr(saved, name, None)
             fault = f"Its networks need {as_flag(name)} {value}, but this run has {getattr(args, name, None)}."

@@ -11,6 +11,7 @@ import numpy as np
 
 from .errors import require
 from .evaluation import acting_options, clear_memory, open_trained_run, require_same_spaces
+from .fitting import compare_records, point_out_other_script
 from .inheritance import take_weights
 from .script import Script
 from .streams import derive_seeds, sparing_torch_settings
@@ -26,6 +27,9 @@ class SavedPolicy:
         self.needs_masks = getattr(self.args, "action_mask", False)
         self.translator = translator_class(script, self.args, env)
         require_same_spaces(folder, trained_spaces, self.translator)
+        self.records = script.space_records(self.args, getattr(self.translator, "envs", self.translator))
+        compare_records(folder, config, saved, self.args, self.records)
+        point_out_other_script(script, folder, config)
         with sparing_torch_settings():
             self.agent = script.agent_class(self.args, self.translator.spaces)
         script.load_run(folder, config, agent=self.agent)

@@ -93,6 +93,10 @@ class RunFolder(contextlib.ExitStack):
                 undo.pop_all()
         if self.finished and set(self.changed) & set(EVALUATION_FLAGS):
             notice(f"{self.folder} is finished, and its result stands. Use --evaluate to play it with other flags.")
+        if self.finished and self.args.keep_best and "keep_best" in self.changed:
+            notice(f"{self.folder} is finished, and has only its last agent. --keep-best needs a larger budget.")
+        if not (self.finished or self.args.keep_best) and "keep_best" in self.changed:
+            notice(f"Without --keep-best, {self.folder / 'best'} stays as it is, whatever the run goes on to score.")
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> Any:

@@ -88,8 +88,8 @@ def test_evaluations_and_a_named_tag_are_drawn_and_old_figures_go():
 
 
 def test_an_archive_keeps_scores_and_commits_spares_a_sweep_its_runs_and_makes_a_page(capsys):
-    Path("ppo.py").write_text("")
-    for words in ("init -q", "add ppo.py", "-c user.name=a -c user.email=a@a commit -qm a"):
+    Path("mine.py").write_text("")
+    for words in ("init -q", "add mine.py", "-c user.name=a -c user.email=a@a commit -qm a"):
         subprocess.run(["git", *words.split()], check=True)
     commit = subprocess.check_output(["git", "log", "--format=%h"], text=True).strip()
     empty_file = "e3b0c44298fc1c149afbf4c8996fb92427ae41e4649b934ca495991b7852b855"
@@ -99,6 +99,10 @@ def test_an_archive_keeps_scores_and_commits_spares_a_sweep_its_runs_and_makes_a
         (folder / "result.json").write_text(json.dumps(result))
         archived_runs.add_to_archive(read_cells(Path("runs")), Path("kept/suite.jsonl"))
         (folder / "result.json").unlink()  # So the second call must keep the first one's run.
+
+    write_run("base", 1, 7, total_timesteps=9)
+    with pytest.raises(SystemExit, match="It has base on CartPole-v1, seed 1, with total_timesteps = 1000"):
+        report.main([str(max(Path("runs").iterdir())), "--archive", "kept/suite.jsonl"])
 
     Path("suite.toml").write_text(
         "seeds = [1, 2, 3]\nenvs.CartPole-v1.env-id = 'CartPole-v1'\nvariants.base.script = 'ppo'"

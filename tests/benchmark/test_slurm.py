@@ -154,3 +154,17 @@ def test_a_bad_slurm_table_is_refused(cluster, line, message):
     assert f"error: {message}" in output
     assert "Traceback" not in output
     assert not cluster("squeue", "--noheader")
+
+
+def test_a_search_runs_its_trials_as_jobs_and_survives_a_failed_one(cluster):
+    Path("suite.toml").write_text("""
+        seeds = [1]
+        slurm = { partition = "low", cpus-per-task = 1 }
+        envs.pole = { env-id = "CartPole-v1", total-timesteps = 2048, eval-episodes = 1 }
+        variants.base = { script = "ppo", tune = { learning-rate = [1e30, 0, 2e-3] } }
+    """)
+    output = cluster(sys.executable, "-m", "plainrl", "tune", "suite.toml", "--trials", "3", "--slurm", "--out", "out")
+    assert "failed (learning-rate=1e+30)" in output
+    assert "learning-rate = 0.002" in Path("out/best.toml").read_text()
+    assert len(list(Path("out").glob("base-trial-*/pole/1/slurm-job.txt"))) == 3
+    assert not cluster("squeue", "--noheader")

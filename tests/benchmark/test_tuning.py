@@ -172,6 +172,11 @@ def test_a_search_goes_on_after_a_stop_prunes_and_writes_the_best_on_fresh_seeds
 
     with pytest.raises(SystemExit, match="was begun with metric = eval"):
         search(monkeypatch, "--trials", "20", "--metric", "train")
+    assert {job.seed for job in search(monkeypatch, "--trials", "20", "--no-prune")} == {2}
+    assert {row["state"] for row in trials()} == {"complete"}
+    Path("suite.toml").write_text(Path("suite.toml").read_text().replace("eval-episodes = 1", "eval-episodes = 2"))
+    with pytest.raises(SystemExit, match="was begun with eval-episodes = 1"):
+        search(monkeypatch, "--trials", "20")
 
 
 @pytest.mark.slow

@@ -132,7 +132,7 @@ def test_a_file_has_its_normaliser_takes_any_batch_and_needs_none_of_the_runs_mo
 
 @pytest.mark.slow
 def test_a_run_of_the_release_opens_and_its_own_env_is_imported_only_if_asked():
-    old = released_copy("dqn_jax", "old.py")
+    old = released_copy("ppo_jax", "old.py")
     flags = JAX.flags("Cue")
     names = old.Args.__dataclass_fields__
     old.train(old.Args(**{name: value for name, value in flags.items() if name in names}, run_dir="run"))
@@ -140,7 +140,7 @@ def test_a_run_of_the_release_opens_and_its_own_env_is_imported_only_if_asked():
     rows = np.eye(2, dtype=np.float32)
     expected = (old.load_agent("run").act(rows) - 1).tolist()  # The env counts its actions from -1.
     assert exported(JAX, "--import-env")(rows)[0].tolist() == expected
-    assert [Script("dqn_jax").load_policy("run")(state) for state in (5, 6)] == expected
+    assert [JAX.load_policy("run")(state) for state in (5, 6)] == expected
 
     Path("policy").unlink()
     assert "Run plainrl refresh on it" in refusal("run", "policy", "--import-env", "--script", "old.py")
