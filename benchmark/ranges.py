@@ -35,8 +35,8 @@ def read_range(script: Any, flag: str, setting: Setting) -> BaseDistribution:
 
     for key, entry in entries(setting).items():
         require_among(key, ("low", "high", "log"), entry.place, "key")
-    low = setting.value.get("low")
-    high = setting.value.get("high")
+    low: Any = setting.value.get("low")
+    high: Any = setting.value.get("high")
     log = setting.value.get("log", False)
     numbers = all(type(end) in (int, float) and math.isfinite(end) for end in (low, high))
     require(numbers and low < high, setting.place, "A range needs two numbers, `low` and a larger `high`.")

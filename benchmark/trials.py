@@ -80,6 +80,12 @@ class Trial:
         self.marks.append(fmean(result[metric] for result in self.results))
         return True
 
+    def prune(self, metric: str) -> None:
+        """Seeds that have finished still count, so that a later command lists the trial as this one does."""
+        while self.reach_next_mark(metric):
+            pass
+        self.state = "pruned"
+
     def rank(self) -> tuple[float, ...]:
         """Scores are often equal, as at CartPole's 500. Then the other metric decides."""
         columns = ([result[metric] for result in self.results] for metric in ("eval", "train"))
@@ -136,7 +142,7 @@ class Search:
             if len(trial.results) == len(trial.jobs):
                 trial.state = "complete"
             elif not all(job.finished for job in trial.jobs) and self.is_hopeless(trial):
-                trial.state = "pruned"
+                trial.prune(self.metric)
 
     def best(self) -> Trial | None:
         return max((trial for trial in self.trials if trial.state == "complete"), key=Trial.rank, default=None)
@@ -159,6 +165,4 @@ class Search:
         for saved in state["trials"]:
             trial = self.add(saved["point"])
             if saved["pruned"] and self.prune:
-                while trial.reach_next_mark(self.metric):
-                    pass
-                trial.state = "pruned"
+                trial.prune(self.metric)

@@ -29,7 +29,7 @@ class InThisProcess:
     """Trains the jobs one at a time, without the seconds that a process takes to start."""
 
     pause = 0
-    __enter__ = __exit__ = lambda *_: None
+    __enter__ = __exit__ = cancel = lambda *_: None
 
     def __init__(self, stop_after=None):
         self.jobs = []
