@@ -47,6 +47,7 @@ class Args:
     end_e: ZeroToOne = 0.05  # Epsilon's floor
     exploration_fraction: ZeroToOne = 0.2  # The share of the budget over which epsilon falls
     hidden_sizes: Positive[tuple[int, ...]] = (64, 64)  # Layer widths
+    orthogonal_init: bool = False  # Start these layers orthogonal with gain sqrt(2), as CleanRL does, not uniform
 
     # ---- Run flags: the plumbing reads these ----
     checkpoint_frequency: int | None = None  # Transitions between saves (default: by the clock); 0 for none midway
@@ -157,10 +158,13 @@ def layer_norm_network(sizes: Sequence[int]) -> nn.Sequential:
 
 
 class NormalizedQNetwork(nn.Module):
-    def __init__(self, hidden_sizes: Sequence[int], spaces: Spaces) -> None:
+    def __init__(self, hidden_sizes: Sequence[int], spaces: Spaces, orthogonal: bool = False) -> None:
         super().__init__()
         self.encoder = Encoder(spaces, layer_norm=True)
         self.layers = layer_norm_network([self.encoder.size, *hidden_sizes, spaces.action_size])
+        for layer in self.layers:
+            if orthogonal and isinstance(layer, nn.Linear):
+                nn.init.orthogonal_(layer.weight, 2**0.5)
 
     def forward(self, observations: Tensor) -> Tensor:
         """Q for each action. An illegal action's is so low that neither acting nor the target chooses it."""
@@ -181,7 +185,7 @@ class Agent:
         self.updates = 0
         self.generator = np.random.default_rng(derive_seeds(args.seed, "agent"))
         self.device = set_up_torch(args)
-        self.network = NormalizedQNetwork(args.hidden_sizes, spaces).to(self.device)
+        self.network = NormalizedQNetwork(args.hidden_sizes, spaces, args.orthogonal_init).to(self.device)
         self.optimizer = make_adam(self.network, args.learning_rate)  # torch's own RAdam has no fused form.
         self.step = compile_step(self.descend) if args.compile else self.descend
 

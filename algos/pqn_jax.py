@@ -50,6 +50,7 @@ class Args:
     end_e: ZeroToOne = 0.05  # Epsilon's floor
     exploration_fraction: ZeroToOne = 0.2  # The share of the budget over which epsilon falls
     hidden_sizes: Positive[tuple[int, ...]] = (64, 64)  # Layer widths
+    orthogonal_init: bool = False  # Start these layers orthogonal with gain sqrt(2), as CleanRL does, not uniform
 
     # ---- Run flags: the plumbing reads these ----
     checkpoint_frequency: int | None = None  # Transitions between saves (default: by the clock); 0 for none midway
@@ -150,22 +151,25 @@ class LayerNormNetwork(nn.Module):
     """Layer normalisation keeps learning stable without replay or a target network (Gallici et al. 2024)."""
 
     sizes: Sequence[int]
+    initializer: nn.initializers.Initializer = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 
     @nn.compact
     def __call__(self, inputs: Array) -> Array:
-        initializer = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
         for size in self.sizes[:-1]:
-            inputs = nn.relu(nn.LayerNorm(epsilon=1e-5)(nn.Dense(size, kernel_init=initializer)(inputs)))
-        return nn.Dense(self.sizes[-1], kernel_init=initializer)(inputs)
+            inputs = nn.relu(nn.LayerNorm(epsilon=1e-5)(nn.Dense(size, kernel_init=self.initializer)(inputs)))
+        return nn.Dense(self.sizes[-1], kernel_init=self.initializer)(inputs)
 
 
 class NormalizedQNetwork(nn.Module):
     hidden_sizes: Sequence[int]
     spaces: Spaces
+    orthogonal: bool = False
 
     def setup(self) -> None:
         self.encoder = Encoder(self.spaces, layer_norm=True)
-        self.layers = LayerNormNetwork([*self.hidden_sizes, self.spaces.action_size])
+        sizes = [*self.hidden_sizes, self.spaces.action_size]
+        initializer = nn.initializers.orthogonal(2**0.5) if self.orthogonal else LayerNormNetwork.initializer
+        self.layers = LayerNormNetwork(sizes, initializer)
 
     def __call__(self, observations: Array) -> Array:
         """Q for each action. An illegal action's is so low that neither acting nor the target chooses it."""
@@ -182,7 +186,7 @@ class Agent:
         self.spaces = spaces
         self.updates = 0
         self.generator = np.random.default_rng(derive_seeds(args.seed, "agent"))
-        self.network = NormalizedQNetwork(args.hidden_sizes, spaces)
+        self.network = NormalizedQNetwork(args.hidden_sizes, spaces, args.orthogonal_init)
         weights = jax.jit(self.network.init)(set_up_jax(args), np.zeros((1, spaces.observation_size), spaces.dtype))
         self.learner: Learner = {"network": weights, "optimizer": jax.jit(self.optimizer(0).init)(weights)}
         self.action_values = jax.jit(self.network.apply)

@@ -53,6 +53,7 @@ class Args:
     end_e: ZeroToOne = 0.05  # Epsilon's floor
     exploration_fraction: ZeroToOne = 0.2  # The share of the budget over which epsilon falls
     hidden_sizes: Positive[tuple[int, ...]] = (64, 64)  # Layer widths
+    orthogonal_init: bool = False  # Start these layers orthogonal with gain sqrt(2), as CleanRL does, not uniform
 
     # ---- Run flags: the plumbing reads these ----
     checkpoint_frequency: int | None = None  # Transitions between saves (default: by the clock); 0 for none midway
@@ -158,22 +159,25 @@ class LayerNormNetwork(nn.Module):
     """Layer normalisation keeps learning stable without replay or a target network (Gallici et al. 2024)."""
 
     sizes: Sequence[int]
+    initializer: nn.initializers.Initializer = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 
     @nn.compact
     def __call__(self, inputs: Array) -> Array:
-        initializer = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
         for size in self.sizes[:-1]:
-            inputs = nn.relu(nn.LayerNorm(epsilon=1e-5)(nn.Dense(size, kernel_init=initializer)(inputs)))
-        return nn.Dense(self.sizes[-1], kernel_init=initializer)(inputs)
+            inputs = nn.relu(nn.LayerNorm(epsilon=1e-5)(nn.Dense(size, kernel_init=self.initializer)(inputs)))
+        return nn.Dense(self.sizes[-1], kernel_init=self.initializer)(inputs)
 
 
 class NormalizedQNetwork(nn.Module):
     hidden_sizes: Sequence[int]
     spaces: Spaces
+    orthogonal: bool = False
 
     def setup(self) -> None:
         self.encoder = Encoder(self.spaces, layer_norm=True)
-        self.layers = LayerNormNetwork([*self.hidden_sizes, self.spaces.action_size])
+        sizes = [*self.hidden_sizes, self.spaces.action_size]
+        initializer = nn.initializers.orthogonal(2**0.5) if self.orthogonal else LayerNormNetwork.initializer
+        self.layers = LayerNormNetwork(sizes, initializer)
 
     def __call__(self, observations: Array) -> Array:
         """Q for each action."""
@@ -190,7 +194,7 @@ class Agent:
         configure_jax()
         self.args = args
         self.spaces = spaces
-        self.network = NormalizedQNetwork(args.hidden_sizes, spaces)
+        self.network = NormalizedQNetwork(args.hidden_sizes, spaces, args.orthogonal_init)
         self.learner = self.initialize(stream_key(args.seed, "agent"))
         self._generator = np.random.default_rng(derive_seeds(args.seed, "player"))  # For `act`, which training skips.
 

@@ -138,13 +138,13 @@ class LayerNormNetwork(nn.Module):
     """Layer normalisation keeps learning stable without replay or a target network (Gallici et al. 2024)."""
 
     sizes: Sequence[int]
+    initializer: nn.initializers.Initializer = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
 
     @nn.compact
     def __call__(self, inputs: Array) -> Array:
-        initializer = nn.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
         for size in self.sizes[:-1]:
-            inputs = nn.relu(nn.LayerNorm(epsilon=1e-5)(nn.Dense(size, kernel_init=initializer)(inputs)))
-        return nn.Dense(self.sizes[-1], kernel_init=initializer)(inputs)
+            inputs = nn.relu(nn.LayerNorm(epsilon=1e-5)(nn.Dense(size, kernel_init=self.initializer)(inputs)))
+        return nn.Dense(self.sizes[-1], kernel_init=self.initializer)(inputs)
 
 
 class EncodedNetwork(nn.Module):

@@ -1,5 +1,6 @@
 """What sets PQN apart. test_twins.py holds the JAX twin to the same."""
 
+import jax
 import numpy as np
 import pytest
 from harness import Script, curves, defining, heights, lab, spy
@@ -70,3 +71,15 @@ def test_every_hidden_layer_is_normalized():
     for weight in hidden:
         weight.data *= 7
     assert_allclose(PQN.forward(agent, "network", envs.observations), before, atol=0.02)
+
+
+@defining("NormalizedQNetwork")
+@pytest.mark.parametrize("orthogonal", [False, True])
+def test_the_first_weights_are_orthogonal_when_asked(script, orthogonal):
+    args = script.Args(hidden_sizes=(6,), orthogonal_init=orthogonal)
+    with script.Envs(args, 1, "test") as envs:
+        learner = script.Agent(args, envs.spaces).state()["learner"]
+    matrices = [weight for weight in jax.tree.leaves(learner) if weight.ndim == 2 and weight.any()]
+    assert len(matrices) == 2
+    for matrix in matrices:
+        assert np.allclose(np.linalg.svd(matrix, compute_uv=False), 2**0.5, atol=1e-5) == orthogonal
