@@ -6,7 +6,7 @@ A network learns action values from replayed transitions, against a target netwo
     minimise  huber(Q(s, a) - y)
 
 Paper: Mnih et al. 2015, https://doi.org/10.1038/nature14236. Departures from it: Adam with a falling
-learning rate in place of RMSProp, errors clipped at 30, gradient clipping, and a time limit is not an ending.
+learning rate in place of RMSProp, errors clipped at 1,000, gradient clipping, and a time limit is not an ending.
 
     python dqn.py --env-id CartPole-v1
 """
@@ -39,16 +39,16 @@ class Args:
     train_frequency: Positive[int] = 16  # Transitions between rounds of updates
     gradient_steps: Positive[int] = 1  # Updates in a round, each on a batch of its own
     batch_size: Positive[int] = 256  # Transitions in a batch
-    learning_rate: float = 6e-3  # Adam's step size
+    learning_rate: float = 1.2e-2  # Adam's step size
     anneal_lr: bool = True  # Lower the learning rate linearly to 0 over the budget
     max_grad_norm: Positive[float] = 1000.0  # Longer gradients are scaled down to this
-    gamma: ZeroToOne = 0.99  # Discount factor
-    target_network_frequency: Positive[int] = 560  # Transitions between moves of the target
+    gamma: ZeroToOne = 0.996  # Discount factor. At 0.99, CartPole's slow drift off the track costs too little
+    target_network_frequency: Positive[int] = 800  # Transitions between moves of the target
     tau: ZeroToOne = 1.0  # The share of the way to the network that the target moves; 1 is a copy
     start_e: ZeroToOne = 1.0  # Epsilon, the chance of a random action, at the start
-    end_e: ZeroToOne = 0.02  # Epsilon's floor
-    exploration_fraction: ZeroToOne = 0.1  # The share of the budget over which epsilon falls
-    huber_delta: Positive[float] = 30.0  # Errors are clipped here. The paper's 1 suits values of about 1 to 10
+    end_e: ZeroToOne = 0.1  # Epsilon's floor
+    exploration_fraction: ZeroToOne = 0.2  # The share of the budget over which epsilon falls
+    huber_delta: Positive[float] = 1000.0  # Errors are clipped here. The paper's 1 suits values of about 1 to 10
     init_scale: Positive[float] = 3.0  # Multiplies the hidden layers' initial weights. At 1, CartPole often fails
     double_q: bool = False  # Let the online network choose the target's action (van Hasselt et al. 2016)
     dueling: bool = False  # Learn Q as a state's value plus each action's advantage (Wang et al. 2016)
@@ -88,6 +88,17 @@ class Args:
 
     def __post_init__(self) -> None:
         check_flags(self)
+
+
+# A run that was started with these, in version 0.1, goes on with them.
+FORMER_DEFAULTS: dict[str, Any] = {
+    "learning_rate": 6e-3,
+    "gamma": 0.99,
+    "target_network_frequency": 560,
+    "end_e": 0.02,
+    "exploration_fraction": 0.1,
+    "huber_delta": 30.0,
+}
 
 
 # ---- Maths ----
@@ -245,6 +256,7 @@ def train(args: Args) -> dict[str, Any]:
     with Run(args) as run:
         if run.finished:
             return run.result()
+        args = run.args  # With the defaults that the run was started with.
         global_step = run.first_step
         # The envs' seeds derive from this name, so a resumed run doesn't meet its first episodes again.
         envs = run.enter_context(Envs(args, args.num_envs, f"training from {global_step}"))
@@ -280,7 +292,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for torch: written by plainrl 0.2.0, checksum b575e0e210 ----
+# ---- Plumbing for torch: written by plainrl 0.2.0, checksum c57b3c1aa3 ----
 
 import collections
 import contextlib
@@ -322,8 +334,6 @@ import tyro
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.plugins.text.summary_v2 import text_pb
 from tqdm import tqdm
-
-FORMER_DEFAULTS: dict[str, Any] = {}  # For a script that has changed some. Its `train` must take `run.args`.
 
 
 class RunError(Exception):

@@ -21,6 +21,10 @@ from plainrl.benchmark.suite import SUITES
 # Defaults that were changed on purpose, as {(script, flag): new default}. Give each its reason in a comment.
 # Checkpoints go by the clock. A count of steps left most runs at their defaults with none until their end.
 CHANGED_DEFAULTS = {(name, "checkpoint_frequency"): None for name in RELEASED["scripts"]}
+# With the old ones, DQN's last policy failed CartPole on three seeds of ten.
+NEW_DQN = {"learning_rate": 1.2e-2, "gamma": 0.996, "target_network_frequency": 800, "huber_delta": 1000}
+NEW_DQN |= {"end_e": 0.1, "exploration_fraction": 0.2}
+CHANGED_DEFAULTS |= {(name, flag): value for name in ("dqn", "dqn_jax") for flag, value in NEW_DQN.items()}
 
 released_scripts = named(*RELEASED["scripts"])
 
