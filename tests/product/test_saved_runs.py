@@ -8,10 +8,11 @@ from statistics import fmean
 
 import numpy as np
 import pytest
-from harness import RELEASED, ROOT, Script, curves, need_libraries
+from harness import RELEASED, ROOT, Script, curves, need_libraries, released
 from numpy.testing import assert_equal
 
 from plainrl.__main__ import main
+from plainrl.benchmark.flags import command_line
 
 SAVED = sorted((ROOT / "tests/saved_runs").glob("format-*/*"))
 UNFINISHED = ROOT / "tests/saved_runs/unfinished-format-1/dqn"
@@ -101,3 +102,33 @@ def test_an_unfinished_run_goes_on_from_its_checkpoint_with_each_point_once():
     # A run that started again from 0 would give the same points, but at other wall times.
     first_events = min(UNFINISHED.glob("events.out.*"))
     assert first_events.read_bytes().startswith(min(Path("run").glob("events.out.*")).read_bytes())
+
+
+def first_command(folder, **changes):
+    """What started the run: those of its flags that were not at the defaults of its day."""
+    config = json.loads((folder / "config.json").read_text())
+    defaults = dict(entry.split("=", 1) for entry in released(Script(folder.name), "flags"))
+    flags = {name: value for name, value in config["args"].items() if value != json.loads(defaults[name])}
+    return command_line(flags | {"run_dir": "run"} | changes)
+
+
+@pytest.mark.parametrize("folder", [UNFINISHED, ROOT / "tests/saved_runs/format-1/dqn_jax"], ids=["dqn", "dqn_jax"])
+def test_a_run_keeps_its_former_defaults_when_its_first_command_is_run_again(folder):
+    script = Script(folder.name)
+    shutil.copytree(folder, "run")
+    assert not any("learning-rate" in word for word in first_command(folder))
+    for budget in (192, 256):  # The second time, config.json is today's.
+        script.main(first_command(folder, total_timesteps=budget))
+        logged = curves("run")
+        assert logged["charts/learning_rate"][-1] == (budget, pytest.approx(6e-3 * 4 / budget))
+        assert logged["charts/epsilon"][-1] == (budget, pytest.approx(0.02))
+        assert script.load_agent("run").args.gamma == 0.99
+    with pytest.raises(SystemExit, match=r"has --gamma 0\.99"):
+        script.main(first_command(folder, total_timesteps=320, gamma=0.9))
+
+
+def test_a_new_run_that_names_a_former_default_does_not_take_it_for_todays():
+    script = Script("dqn")
+    script.run(gamma=0.99, run_dir="run")
+    with pytest.raises(script.RunError, match=r"has --gamma 0\.99"):
+        script.run(total_timesteps=512, run_dir="run")
