@@ -445,7 +445,7 @@ def train(args: Args) -> dict[str, Any]:
         return runs.finish()
 
 
-# ---- Plumbing for jax, pure: written by plainrl 0.2.0, checksum 1b2893e167 ----
+# ---- Plumbing for jax, pure: written by plainrl 0.2.0, checksum 917b42f734 ----
 
 import collections
 import contextlib
@@ -798,6 +798,28 @@ class Transitions(NamedTuple):
     truncated: Any
 
 
+class DeferredModule(types.ModuleType):
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("__"):  # The import statement's own questions.
+            raise AttributeError(attribute)
+        if sys.modules.get(self.__name__) is self:
+            del sys.modules[self.__name__]
+        return getattr(importlib.import_module(self.__name__), attribute)
+
+
+@contextlib.contextmanager
+def deferring(*names: str) -> Iterator[None]:
+    """Code that imports these modules within the block loads them only when it first uses them."""
+    for name in names:
+        sys.modules.setdefault(name, DeferredModule(name))
+    try:
+        yield
+    finally:
+        for name in names:
+            if isinstance(sys.modules.get(name), DeferredModule):
+                del sys.modules[name]
+
+
 class Outcome(NamedTuple):
     """A step of one env, before any reset."""
 
@@ -865,7 +887,8 @@ class GymnaxEnv:
         self.actions = actions_of(space)
 
     def registered(self, env_id: str) -> Any:
-        with explaining("gymnax's envs need: pip install gymnax==0.0.9 six", ImportError):
+        plotting = deferring("seaborn", "matplotlib.pyplot")  # They take as long to load as JAX does.
+        with explaining("gymnax's envs need: pip install gymnax==0.0.9 six", ImportError), plotting:
             import gymnax
         warnings.filterwarnings("ignore", "scatter inputs have incompatible types")  # Its MinAtar sets this off.
         fault = f"gymnax has no {env_id}. Check --env-id and --env-backend. It has {', '.join(gymnax.registered_envs)}."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -10,7 +11,9 @@ import inspect
 import json
 import math
 import sys
+import types
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -19,6 +22,28 @@ from jax import Array
 
 from .errors import explaining, require
 from .protocols import Args
+
+
+class DeferredModule(types.ModuleType):
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("__"):  # The import statement's own questions.
+            raise AttributeError(attribute)
+        if sys.modules.get(self.__name__) is self:
+            del sys.modules[self.__name__]
+        return getattr(importlib.import_module(self.__name__), attribute)
+
+
+@contextlib.contextmanager
+def deferring(*names: str) -> Iterator[None]:
+    """Code that imports these modules within the block loads them only when it first uses them."""
+    for name in names:
+        sys.modules.setdefault(name, DeferredModule(name))
+    try:
+        yield
+    finally:
+        for name in names:
+            if isinstance(sys.modules.get(name), DeferredModule):
+                del sys.modules[name]
 
 
 class Outcome(NamedTuple):
@@ -88,7 +113,8 @@ class GymnaxEnv:
         self.actions = actions_of(space)
 
     def registered(self, env_id: str) -> Any:
-        with explaining("gymnax's envs need: pip install gymnax==0.0.9 six", ImportError):
+        plotting = deferring("seaborn", "matplotlib.pyplot")  # They take as long to load as JAX does.
+        with explaining("gymnax's envs need: pip install gymnax==0.0.9 six", ImportError), plotting:
             import gymnax
         warnings.filterwarnings("ignore", "scatter inputs have incompatible types")  # Its MinAtar sets this off.
         fault = f"gymnax has no {env_id}. Check --env-id and --env-backend. It has {', '.join(gymnax.registered_envs)}."

@@ -44,6 +44,18 @@ def test_a_run_loads_no_library_that_it_does_not_use():
     assert python(code).stdout.endswith("set()\n")
 
 
+def test_gymnax_loads_its_plotting_libraries_only_to_draw():
+    code = """
+import sys
+from plainrl import ppo_pure_jax
+ppo_pure_jax.Envs(ppo_pure_jax.Args(), 1, "test")
+print({"seaborn", "matplotlib.pyplot"} & set(sys.modules))
+from gymnax.environments.misc import pong
+print(pong.plt.Circle((0, 0), 2.5).radius)
+"""
+    assert python(code).stdout.splitlines() == ["set()", "2.5"]
+
+
 def test_help_and_a_refused_flag_need_no_framework():
     code = """
 import sys
