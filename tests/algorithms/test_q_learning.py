@@ -66,7 +66,8 @@ def test_at_a_time_limit_the_targets_action_is_drawn_for_the_final_observation(s
 @pytest.mark.parametrize("double_q", [False, True])
 def test_the_loss_takes_its_target_from_the_target_network(script, double_q, monkeypatch):
     samples = spy(monkeypatch, script.ReplayBuffer, "sample")
-    agent = script.trained(double_q=double_q, huber_delta=1, learning_rate=0.05, target_network_frequency=1000)
+    flags = {"huber_delta": 1, "gamma": 0.99, "learning_rate": 0.05, "target_network_frequency": 1000}
+    agent = script.trained(double_q=double_q, **flags)
     batch = script.Transitions(*(field[0] for field in samples[-1][1]))
     # Spread wide, so that the two networks prefer different actions somewhere.
     batch = batch._replace(next_observations=np.random.default_rng(0).standard_normal((32, 4), np.float32))

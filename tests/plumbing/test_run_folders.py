@@ -146,7 +146,7 @@ def test_the_advice_for_a_damaged_checkpoint_keeps_the_curves_whole():
 def test_a_damaged_chunk_is_found_and_the_agent_still_plays(damage):
     DQN.run(**WIDE, learning_starts=128)
     chunk = min(Path("run/chunks").iterdir())
-    chunk.write_bytes(bytes(chunk.stat().st_size))
+    chunk.write_bytes(b"damage" + chunk.read_bytes()[6:])
     if damage == "missing":
         chunk.unlink()
     message = refusal(DQN, "--resume", "run", "--total-timesteps", "200")

@@ -199,7 +199,8 @@ def test_a_refreshed_copy_of_a_released_script_saves_on_a_signal(monkeypatch):
         refreshed_dqn.main(Script("dqn").command(**EVENTFUL))
     assert saved_step() == 64  # Its loop has no safe point, so it stops where it next logs its losses.
     refreshed_dqn.main(["--resume", "run"])
-    assert repeatable_curves("run") == repeatable_curves(Script("dqn").run("Walk")["run_dir"])
+    unbroken = Script("dqn").run("Walk", **Script("dqn").FORMER_DEFAULTS)
+    assert repeatable_curves("run") == repeatable_curves(unbroken["run_dir"])
 
 
 @pytest.mark.parametrize(
