@@ -1,5 +1,6 @@
 """Checkpoints, and runs that go on from them."""
 
+import hashlib
 import json
 import os
 import shutil
@@ -55,6 +56,10 @@ def isolated(jax):
     return os.environ | {"PYTHONPATH": "blocked"}
 
 
+def digest(array):
+    return array.shape, hashlib.sha256(array.astype(float).tobytes()).hexdigest()
+
+
 @pytest.mark.parametrize("atari", [False, pytest.param(True, marks=pytest.mark.convolutions)], ids=["vectors", "atari"])
 @pytest.mark.parametrize("jax", [False, True], ids=["torch", "jax"])
 @pytest.mark.slow
@@ -74,8 +79,7 @@ def test_lone_copies_train_and_their_saved_agents_play_the_same_in_another_proce
         assert capsys.readouterr().out == line
         (((agent, saved), _),) = loads
         assert agent.updates > 0
-        ours, theirs = (json.loads(json.dumps(state, default=np.ndarray.tolist)) for state in (agent.state(), saved))
-        # Compared whole, because assert_equal, or pytest's diff, takes many seconds over a list of every weight.
+        ours, theirs = (json.loads(json.dumps(state, default=digest)) for state in (agent.state(), saved))
         assert [part for part in ours | theirs if ours[part] != theirs[part]] == [], script.name
 
 
