@@ -187,7 +187,7 @@ class DistributionNetwork(nn.Module):
     def logits_and_mask(self, observations: Tensor) -> tuple[Tensor, Tensor | None]:
         """(batch, actions, atoms), and which actions are legal."""
         features, mask = self.encoder(observations)
-        return self.layers(features).reshape(len(observations), -1, self.args.n_atoms), mask
+        return self.layers(features).unflatten(-1, (-1, self.args.n_atoms)), mask
 
     def logits(self, observations: Tensor) -> Tensor:
         return self.logits_and_mask(observations)[0]

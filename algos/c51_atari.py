@@ -201,7 +201,7 @@ class DistributionNetwork(nn.Module):
 
     def logits(self, observations: Tensor) -> Tensor:
         """(batch, actions, atoms)."""
-        return self.head(self.trunk(observations)).reshape(len(observations), -1, self.args.n_atoms)
+        return self.head(self.trunk(observations)).unflatten(-1, (-1, self.args.n_atoms))
 
     def forward(self, observations: Tensor) -> Tensor:
         return expected_values(self.logits(observations), self.args.v_min, self.args.v_max)

@@ -14,6 +14,8 @@ import onnxscript  # noqa: F401  # torch's exporter needs it, and would say so o
 import torch
 from torch import Tensor, nn
 
+from plainrl.plumbing.errors import require
+
 from .wiring import Features, Wiring
 
 FORMAT = "ONNX"
@@ -105,6 +107,8 @@ def serialize(wiring: Wiring) -> bytes:
             verbose=False,
         )
     model = program.model_proto
+    fault = "The network fixes the batch size when it is traced. In its forward pass, write x.shape[0] for len(x)."
+    require(all(entry.type.tensor_type.shape.dim[0].dim_param for entry in model.graph.input), fault)
     for node in model.graph.node:  # Their stack traces would give away the paths of this machine.
         del node.metadata_props[:]
     onnx.checker.check_model(model)

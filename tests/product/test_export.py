@@ -82,6 +82,21 @@ def test_the_graph_of_every_torch_script_acts_as_its_policy(script):
     assert checking.check(run, policy, wiring) == 100
 
 
+@pytest.mark.slow
+def test_c51_takes_any_batch_and_a_copy_that_fixes_it_is_refused():
+    script = Script("c51")
+    script.run(total_timesteps=32, run_dir="run")
+    rows = np.random.default_rng(0).normal(size=(7, 4)).astype(np.float32)
+    assert exported(script)(rows)[0].tolist() == script.load_agent("run").act(rows).tolist()
+
+    source = script.path.read_text("utf-8")
+    fixed = source.replace("unflatten(-1, (-1, self.args.n_atoms))", "reshape(len(features), -1, self.args.n_atoms)")
+    Path("mine.py").write_text(fixed, "utf-8")
+    with pytest.raises(SystemExit, match="fixes the batch size"):
+        command.main(["run", "mine.onnx", "--script", "mine.py"])
+    assert not Path("mine.onnx").exists()
+
+
 @named("ppo_lstm", "ppo_lstm_jax")
 @pytest.mark.slow
 def test_a_file_with_an_image_a_mask_and_a_memory_scores_what_the_run_did(script):
