@@ -83,6 +83,8 @@ class Args:
     init_from: str | None = None  # Start from the weights and normalisers of the run in this folder
     # ---- End of the run flags ----
 
+    motion_gain: float = 0.0  # Add this multiple of what moves to the frames, so that a small ball stands out
+
     def __post_init__(self) -> None:
         check_flags(self)
 
@@ -139,14 +141,22 @@ def orthogonal(layer: nn.Linear | nn.Conv2d, gain: float = math.sqrt(2)) -> nn.M
     return layer
 
 
+def amplify_motion(pixels: Tensor, gain: float) -> Tensor:
+    """x + gain (x - the stack's mean), which leaves a still background as it is. (batch, stack, height, width)."""
+    return pixels + gain * (pixels - pixels.mean(1, keepdim=True)) if gain else pixels
+
+
 class NatureNetwork(nn.Module):
     """The network of Mnih et al. 2015, up to its last hidden layer. uint8 (batch, stack, height, width) in."""
 
-    def __init__(self, hidden_sizes: Sequence[int], spaces: Spaces, bfloat16: bool = False) -> None:
+    def __init__(
+        self, hidden_sizes: Sequence[int], spaces: Spaces, bfloat16: bool = False, motion_gain: float = 0.0
+    ) -> None:
         super().__init__()
         self.convolutions = nn.Sequential()
         self.dense = nn.Sequential()
         self.reduced = bfloat16
+        self.motion_gain = motion_gain
         inputs, *sides = spaces.observation_shape
         for outputs, kernel, stride in (32, 8, 4), (64, 4, 2), (64, 3, 1):
             self.convolutions.extend([orthogonal(nn.Conv2d(inputs, outputs, kernel, stride)), nn.ReLU(inplace=True)])
@@ -160,6 +170,7 @@ class NatureNetwork(nn.Module):
     def forward(self, frames: Tensor) -> Tensor:
         # With the channels last in memory, the convolutions take a third less time on a CPU.
         pixels = torch.stack(frames.unbind(1), -1).permute(0, 3, 1, 2).float().div_(255)
+        pixels = amplify_motion(pixels, self.motion_gain)
         with torch.autocast(frames.device.type, torch.bfloat16, enabled=self.reduced):
             return self.dense(self.convolutions(pixels).permute(0, 2, 3, 1).flatten(1)).float()
 
@@ -168,7 +179,7 @@ class QNetwork(nn.Module):
     def __init__(self, args: Args, spaces: Spaces) -> None:
         super().__init__()
         self.dueling = args.dueling
-        self.trunk = NatureNetwork(args.hidden_sizes, spaces, args.torch_bfloat16)
+        self.trunk = NatureNetwork(args.hidden_sizes, spaces, args.torch_bfloat16, args.motion_gain)
         self.head = orthogonal(nn.Linear(self.trunk.output_size, spaces.action_size + args.dueling), 0.1)
 
     def forward(self, observations: Tensor) -> Tensor:
@@ -286,7 +297,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for atari, torch: written by plainrl 0.2.0, checksum 40f59e8090 ----
+# ---- Plumbing for atari, torch: written by plainrl 0.2.0, checksum 665048c2e6 ----
 
 import collections
 import contextlib
@@ -1511,7 +1522,10 @@ def point_out_other_script(script: Script, folder: Path, config: dict[str, Any])
 
 # These entries of a state belong to a run's course, as do all with "optimizer" in their names.
 NOT_INHERITED = ("updates", "generator", "key", "sums")
-MEANING_FLAGS = ("norm_obs", "v_min", "v_max", "dueling")  # With these changed, the same weights mean something else.
+
+
+# With these changed, the same weights mean something else.
+MEANING_FLAGS = ("norm_obs", "v_min", "v_max", "dueling", "motion_gain")
 
 
 def learned_leaves(tree: Any, left_out: Collection[str], path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], Any]:

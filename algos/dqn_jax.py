@@ -289,7 +289,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for jax: written by plainrl 0.2.0, checksum edc1570be6 ----
+# ---- Plumbing for jax: written by plainrl 0.2.0, checksum 7692d90f0c ----
 
 import collections
 import contextlib
@@ -2383,7 +2383,10 @@ def point_out_other_script(script: Script, folder: Path, config: dict[str, Any])
 
 # These entries of a state belong to a run's course, as do all with "optimizer" in their names.
 NOT_INHERITED = ("updates", "generator", "key", "sums")
-MEANING_FLAGS = ("norm_obs", "v_min", "v_max", "dueling")  # With these changed, the same weights mean something else.
+
+
+# With these changed, the same weights mean something else.
+MEANING_FLAGS = ("norm_obs", "v_min", "v_max", "dueling", "motion_gain")
 
 
 def learned_leaves(tree: Any, left_out: Collection[str], path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], Any]:

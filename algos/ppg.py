@@ -491,7 +491,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for torch: written by plainrl 0.2.0, checksum 62641b41b2 ----
+# ---- Plumbing for torch: written by plainrl 0.2.0, checksum 8237a437b8 ----
 
 import collections
 import contextlib
@@ -2595,7 +2595,10 @@ def point_out_other_script(script: Script, folder: Path, config: dict[str, Any])
 
 # These entries of a state belong to a run's course, as do all with "optimizer" in their names.
 NOT_INHERITED = ("updates", "generator", "key", "sums")
-MEANING_FLAGS = ("norm_obs", "v_min", "v_max", "dueling")  # With these changed, the same weights mean something else.
+
+
+# With these changed, the same weights mean something else.
+MEANING_FLAGS = ("norm_obs", "v_min", "v_max", "dueling", "motion_gain")
 
 
 def learned_leaves(tree: Any, left_out: Collection[str], path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], Any]:

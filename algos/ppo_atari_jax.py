@@ -77,6 +77,8 @@ class Args:
     init_from: str | None = None  # Start from the weights and normalisers of the run in this folder
     # ---- End of the run flags ----
 
+    motion_gain: float = 0.0  # Add this multiple of what moves to the frames, so that a small ball stands out
+
     def __post_init__(self) -> None:
         check_flags(self)
         fault = "A minibatch needs 2 transitions or more: lower --num-minibatches or raise --num-steps."
@@ -165,14 +167,20 @@ def orthogonal(gain: float = math.sqrt(2)) -> dict[str, Any]:
     return {"kernel_init": nn.initializers.orthogonal(gain)}
 
 
+def amplify_motion(pixels: Array, gain: float) -> Array:
+    """x + gain (x - the stack's mean), which leaves a still background as it is. (batch, height, width, stack)."""
+    return pixels + gain * (pixels - pixels.mean(-1, keepdims=True)) if gain else pixels
+
+
 class NatureNetwork(nn.Module):
     """The network of Mnih et al. 2015, up to its last hidden layer. uint8 (batch, stack, height, width) in."""
 
     hidden_sizes: Sequence[int]
+    motion_gain: float = 0.0
 
     @nn.compact
     def __call__(self, frames: Array) -> Array:
-        features = frames.transpose(0, 2, 3, 1) / 255
+        features = amplify_motion(frames.transpose(0, 2, 3, 1) / 255, self.motion_gain)
         for outputs, kernel, stride in (32, 8, 4), (64, 4, 2), (64, 3, 1):
             features = nn.relu(nn.Conv(outputs, (kernel, kernel), stride, "VALID", **orthogonal())(features))
         features = features.reshape(len(frames), -1)
@@ -184,9 +192,10 @@ class NatureNetwork(nn.Module):
 class ActorCritic(nn.Module):
     hidden_sizes: Sequence[int]
     spaces: Spaces
+    motion_gain: float = 0.0
 
     def setup(self) -> None:
-        self.trunk = NatureNetwork(self.hidden_sizes)
+        self.trunk = NatureNetwork(self.hidden_sizes, self.motion_gain)
         # A small gain starts the policy close to uniform.
         self.actor = nn.Dense(self.spaces.action_size, **orthogonal(0.01))
         self.critic = nn.Dense(1, **orthogonal(1.0))
@@ -206,7 +215,7 @@ class Agent:
         self.spaces = spaces
         self.updates = 0
         self.generator = np.random.default_rng(derive_seeds(args.seed, "agent"))
-        self.network = ActorCritic(args.hidden_sizes, spaces)
+        self.network = ActorCritic(args.hidden_sizes, spaces, args.motion_gain)
         weights = jax.jit(self.network.init)(set_up_jax(args), np.zeros((1, *spaces.observation_shape), np.uint8))
         self.learner: Learner = {"network": weights, "optimizer": jax.jit(self.optimizer(0).init)(weights)}
         self.outputs = jax.jit(self.network.apply)
@@ -343,7 +352,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for atari, jax: written by plainrl 0.2.0, checksum 6450632d6a ----
+# ---- Plumbing for atari, jax: written by plainrl 0.2.0, checksum dda7ed6c02 ----
 
 import collections
 import contextlib
@@ -1380,7 +1389,10 @@ def point_out_other_script(script: Script, folder: Path, config: dict[str, Any])
 
 # These entries of a state belong to a run's course, as do all with "optimizer" in their names.
 NOT_INHERITED = ("updates", "generator", "key", "sums")
-MEANING_FLAGS = ("norm_obs", "v_min", "v_max", "dueling")  # With these changed, the same weights mean something else.
+
+
+# With these changed, the same weights mean something else.
+MEANING_FLAGS = ("norm_obs", "v_min", "v_max", "dueling", "motion_gain")
 
 
 def learned_leaves(tree: Any, left_out: Collection[str], path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], Any]:

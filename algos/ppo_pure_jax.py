@@ -445,7 +445,7 @@ def train(args: Args) -> dict[str, Any]:
         return runs.finish()
 
 
-# ---- Plumbing for jax, pure: written by plainrl 0.2.0, checksum 917b42f734 ----
+# ---- Plumbing for jax, pure: written by plainrl 0.2.0, checksum 468fc5d6e5 ----
 
 import collections
 import contextlib
@@ -1706,7 +1706,10 @@ def point_out_other_script(script: Script, folder: Path, config: dict[str, Any])
 
 # These entries of a state belong to a run's course, as do all with "optimizer" in their names.
 NOT_INHERITED = ("updates", "generator", "key", "sums")
-MEANING_FLAGS = ("norm_obs", "v_min", "v_max", "dueling")  # With these changed, the same weights mean something else.
+
+
+# With these changed, the same weights mean something else.
+MEANING_FLAGS = ("norm_obs", "v_min", "v_max", "dueling", "motion_gain")
 
 
 def learned_leaves(tree: Any, left_out: Collection[str], path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], Any]:

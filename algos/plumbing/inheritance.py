@@ -20,7 +20,8 @@ from .script import Script
 
 # These entries of a state belong to a run's course, as do all with "optimizer" in their names.
 NOT_INHERITED = ("updates", "generator", "key", "sums")
-MEANING_FLAGS = ("norm_obs", "v_min", "v_max", "dueling")  # With these changed, the same weights mean something else.
+# With these changed, the same weights mean something else.
+MEANING_FLAGS = ("norm_obs", "v_min", "v_max", "dueling", "motion_gain")
 
 
 def learned_leaves(tree: Any, left_out: Collection[str], path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], Any]:

@@ -269,3 +269,20 @@ def test_bfloat16_changes_features_and_gradients_by_rounding_alone(script):
     for exact, rounded in zip(*found):
         assert rounded.dtype == script.torch.float32
         assert 1e-4 < (rounded - exact).norm() / exact.norm() < 0.1  # bfloat16 keeps 8 bits.
+
+
+@for_scripts(lambda script: script.atari)
+def test_motion_gain_is_as_if_what_moves_had_been_drawn_brighter(script):
+    generator = np.random.default_rng(0)
+    still = generator.integers(80, 120, size=(3, 1, 36, 36))
+    moving = generator.permuted(np.broadcast_to(np.array([12, -4, -8, 0])[:, None, None], (3, 4, 36, 36)), axis=1)
+    plain, amplified = (script.Agent(script.args(motion_gain=gain), script.Spaces((4, 36, 36), 3)) for gain in (0, 5))
+    found = script.values(amplified, np.uint8(still + moving))
+    assert_allclose(found, script.values(plain, np.uint8(still + 6 * moving)), atol=1e-5)
+    assert abs(found - script.values(plain, np.uint8(still + moving))).max() > 1e-3
+
+
+def test_weights_are_not_taken_over_with_another_motion_gain():
+    DQN.run(run_dir="first", total_timesteps=8, motion_gain=8)
+    with pytest.raises(DQN.RunError, match=r"need --motion-gain 8.*, but this run has 0"):
+        DQN.run(run_dir="second", init_from="first")
