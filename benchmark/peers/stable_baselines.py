@@ -10,7 +10,8 @@
 # ///
 """Train Stable-Baselines3 or SBX on the work that plainrl's flags describe, and print its steady steps/s.
 
-It knows PPO, DQN, SAC, TD3 and DDPG. With `eval_episodes` among the flags, it also prints greedy returns.
+It knows PPO, DQN, SAC, TD3 and DDPG. With `eval_episodes` among the flags, it also prints greedy returns, and
+the mean return of the last 100 training episodes.
 
 speed.py runs this with `uv run --script`, which keeps the peers out of the project's lock.
 
@@ -140,6 +141,8 @@ def main() -> None:
     if flags.eval_episodes:
         returns, _ = evaluate_policy(model, envs, flags.eval_episodes, return_episode_rewards=True)
         result["eval_returns"] = list(map(float, returns))
+        episodes = model.ep_info_buffer
+        result["train_return"] = float(np.mean([episode["r"] for episode in episodes])) if episodes else None
     print(json.dumps(result))
 
 
