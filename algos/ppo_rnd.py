@@ -589,7 +589,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for torch: written by plainrl 0.3.0, checksum ed62c06cf5 ----
+# ---- Plumbing for torch: written by plainrl 0.3.0, checksum 8a87817a14 ----
 
 ABOVE_THE_FOLD = {} if "SCRIPT" in globals() else dict(globals())  # A reload starts with both halves' names.
 
@@ -1980,6 +1980,8 @@ class ScriptRun(contextlib.ExitStack):
                     free = extra("migration", "A run of another version").changes_nothing(script, args, name, value)
                 fault = f"{self.folder} has {as_flag(name)} {value}. Keep that with --resume, or use a new --run-dir."
                 require(free or value == getattr(args, name), fault, name)
+        if vars(args).get("compile") and not self.finished:
+            extra("compiling", "--compile").require_compiler()
         self.progress: dict[str, Any] = {"global_step": 0, "returns": [], "event_sizes": {}}
         if not self.finished and (self.result_step or "checkpoint.npz" in self.found):
             self.progress = load_state(self.folder, "progress")

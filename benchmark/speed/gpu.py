@@ -8,6 +8,7 @@ import os
 import shutil
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,63 +20,82 @@ from plainrl.benchmark.speed.race import CASES
 from plainrl.benchmark.speed.steady import Entrant
 
 ROOT = Path(__file__).parents[2]
-# The work for each torch script and its twins. Where speed.toml has no case, it is the script's own defaults.
+CHEETAH = {"env_id": "HalfCheetah-v5", "learning_starts": 500}
+# The work for the script that a title starts with, and its twins. A flag that is not given has the script's default.
 WORK: dict[str, dict[str, Any]] = {
     "ppo": CASES["ppo-cartpole"]["flags"],
     "dqn": CASES["dqn-cartpole"]["flags"],
-    "c51": {},
+    "c51": {"learning_starts": 500},
     "sarsa": {},
     "pqn": {},
     "ppo_lstm": CASES["ppo_lstm-cleanrl"]["flags"],
     "ppo_rnd": {"num_iterations_obs_norm_init": 0},
-    "rainbow": {},
+    "rainbow": {"learning_starts": 500},
     "ppg": {},
     "ddpg": CASES["ddpg-halfcheetah"]["flags"],
     "td3": CASES["td3-halfcheetah"]["flags"],
     "sac": CASES["sac-halfcheetah"]["flags"],
+    "sac_discrete": {"learning_starts": 500},
+    "crossq": CHEETAH,
+    "crossq, `--preset paper`": CHEETAH | {"preset": "paper"},
+    "simba": CHEETAH,
+    "simba, `--preset paper`": CHEETAH | {"preset": "paper"},
+    "ppo_tensor, 4,096 envs": CASES["ppo-tensor"]["flags"],
+    "ppo_pure_jax, 4,096 envs": {"num_envs": 4096, "num_steps": 32},
+    "ppo_pure_jax, 128 seeds": CASES["ppo-seeds"]["flags"] | {"num_seeds": 128},
     "ppo_atari": {},
     "dqn_atari": CASES["dqn-breakout"]["flags"],
     "c51_atari": CASES["dqn-breakout"]["flags"],
 }
-COLUMNS = "One core", "GPU", "GPU, `--compile`"
+COLUMNS = ON_CPU, ON_GPU, COMPILED = "One core", "GPU", "GPU, `--compile`"
+NAMES = tuple(dict.fromkeys(title.partition(",")[0] for title in WORK))
 
 
-def entrants_for(name: str) -> dict[tuple[str, str], dict[str, Any]]:
-    """A torch script and its JAX twins, by script and column."""
+def script_of(title: str) -> str:
+    return title.partition(",")[0]
+
+
+def entrants_for(title: str) -> dict[tuple[str, str], tuple[str, dict[str, Any]]]:
+    """A script and its JAX twins, each with its flags, by row and column."""
+    name = script_of(title)
     twins = [twin for twin in (f"{name}_jax", f"{name}_xla_jax", f"{name}_pure_jax") if twin in SCRIPTS]
-    entrants = {(script, column): WORK[name] for script in (name, *twins) for column in COLUMNS[:2]}
-    if "atari" in name:  # On a CPU, the JAX twins take minutes to compile.
-        entrants = {key: flags for key, flags in entrants.items() if key[0] == name or key[1] != COLUMNS[0]}
-    return entrants | {(name, COLUMNS[2]): WORK[name] | {"compile": True}}
+    entrants = {}
+    for script in name, *twins:
+        row = title.replace(name, f"`{script}`")
+        if not ("atari" in script and "jax" in script):  # On a CPU, those take minutes to compile.
+            entrants[row, ON_CPU] = script, WORK[title]
+        entrants[row, ON_GPU] = script, WORK[title]
+        if "jax" not in script:
+            entrants[row, COMPILED] = script, WORK[title] | {"compile": True}
+    return entrants
 
 
-def time_together(names: tuple[str, ...], rounds: int) -> list[list[str]]:
-    """They start side by side, and then work one at a time, as in steady.py. Gives each script's median rates."""
-    entrants = {key: flags for name in names for key, flags in entrants_for(name).items()}
+def time_together(titles: Sequence[str], rounds: int) -> list[list[str]]:
+    """They start side by side, and then work one at a time, as in steady.py. Gives each row's median rates."""
+    entrants = {cell: entrant for title in titles for cell, entrant in entrants_for(title).items()}
     with contextlib.ExitStack() as stack:
         started = []
-        for place, ((script, column), flags) in enumerate(entrants.items()):
-            cores = 1 if column == COLUMNS[0] else None
-            started.append(stack.enter_context(Entrant("", script, cores, flags, place)))
+        for place, ((_, column), (script, flags)) in enumerate(entrants.items()):
+            started.append(stack.enter_context(Entrant("", script, 1 if column == ON_CPU else None, flags, place)))
         for entrant in started:
             entrant.wait()
         medians = np.median([[entrant.turn() for entrant in started] for _ in range(rounds)], axis=0)
-    rates = {key: f"{rate:,.0f}" for key, rate in zip(entrants, medians)}
-    scripts = dict.fromkeys(script for script, _ in entrants)
-    return [[f"`{script}`", *(rates.get((script, column), "") for column in COLUMNS)] for script in scripts]
+    rates = {cell: f"{rate:,.0f}" for cell, rate in zip(entrants, medians)}
+    rows = dict.fromkeys(row for row, _ in entrants)
+    return [[row, *(rates.get((row, column), "") for column in COLUMNS)] for row in rows]
 
 
-def main(scripts: tuple[str, ...] = tuple(WORK), repeats: int = 5, tests: bool = True) -> None:
+def main(scripts: tuple[str, ...] = NAMES, repeats: int = 5, tests: bool = True) -> None:
     """Test and time the scripts on a GPU.
 
     Args:
-        scripts: Time only these torch scripts, with their twins.
+        scripts: Time only these scripts, with their twins.
         repeats: Turns that each entrant takes.
         tests: Run the tests first.
     """
-    unknown = set(scripts) - WORK.keys()
+    unknown = set(scripts).difference(NAMES)
     if unknown:
-        sys.exit(f"No such script: {', '.join(unknown)}. Choose from {', '.join(WORK)}.")
+        sys.exit(f"No such script: {', '.join(unknown)}. Choose from {', '.join(NAMES)}.")
     if not shutil.which("nvidia-smi"):
         sys.exit("This needs an NVIDIA GPU and its driver: nvidia-smi was not found.")
     subprocess.run(["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"], check=True)
@@ -85,8 +105,9 @@ def main(scripts: tuple[str, ...] = tuple(WORK), repeats: int = 5, tests: bool =
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The entrants share the card.
     together = max(1, len(os.sched_getaffinity(0)) // 4)
     print(f"| Steps/s | {' | '.join(COLUMNS)} |\n|---|{'--:|' * len(COLUMNS)}")
-    for first in range(0, len(scripts), together):
-        for row in time_together(scripts[first : first + together], repeats):
+    titles = [title for title in WORK if script_of(title) in scripts]
+    for first in range(0, len(titles), together):
+        for row in time_together(titles[first : first + together], repeats):
             print(f"| {' | '.join(row)} |", flush=True)
     sys.exit(status)
 

@@ -1,8 +1,32 @@
 """Compiled updates give the same numbers as eager ones, and are not compiled again and again."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
-from harness import SCRIPTS, defining, for_scripts, heights, repeatable_curves, spy
+from harness import (
+    ALL_SCRIPTS,
+    PPO,
+    SCRIPTS,
+    Script,
+    child_environment,
+    defining,
+    for_scripts,
+    heights,
+    load_copy,
+    named,
+    repeatable_curves,
+    spy,
+)
 from numpy.testing import assert_allclose
+
+EDITS_THAT_BREAK_THE_GRAPH = {
+    "weight decay": {"fused=True": "fused=True, weight_decay=5"},
+    "another optimiser": {"torch.optim.Adam(": "torch.optim.SGD("},
+    "a print": {"        loss.backward()": "        print(loss)\n        loss.backward()"},
+    "a branch on a value": {"        loss.backward()": "        (loss if loss > 0 else -loss).backward()"},
+}
 
 
 def after_updates(script, monkeypatch, count, action):
@@ -18,27 +42,20 @@ def after_updates(script, monkeypatch, count, action):
     return calls
 
 
-@pytest.mark.filterwarnings("ignore::UserWarning")
-@for_scripts(lambda script: not script.jax)
-@pytest.mark.slow
-def test_compile_changes_no_number_and_follows_the_schedule_without_recompiling(script, monkeypatch):
-    torch = script.torch
-    flags = {"total_timesteps": 160, "num_envs": 8, **script.known({"num_steps": 4, "tau": 0.1})}
-    eager = repeatable_curves(script.run(**flags)["run_dir"])
-    calls = after_updates(script, monkeypatch, 3, lambda: torch.compiler.set_stance("fail_on_recompile"))
-    created, graphs, written = spy(monkeypatch, script.Agent, "__init__"), [], []
+@pytest.fixture
+def graphs(script, monkeypatch):
+    """What --compile traces, which is what a script's code can break. Inductor would add minutes."""
+    torch, traced = script.torch, []
 
-    def backend(graph, _inputs):  # Tracing is what the script's code can break. Inductor would add minutes.
-        graphs.append(graph.code)
+    def backend(graph, _inputs):
+        traced.append(graph.code)
 
         def run(*inputs):
             # A CUDA graph may write only into tensors that stay where they are, as weights and moments do.
-            # The one exception that is accepted is torch's own clipping, which scales the gradients in place.
             moving = [tensor for tensor in inputs if isinstance(tensor, torch.Tensor) and not stays_in_place(tensor)]
-            moving = [tensor for tensor in moving if not is_gradient(tensor)]
             versions = [tensor._version for tensor in moving]
             outputs = graph(*inputs)
-            written.extend(tensor.shape for tensor, old in zip(moving, versions) if tensor._version != old)
+            assert "autograd.grad" not in graph.code or [tensor._version for tensor in moving] == versions
             return outputs
 
         return run
@@ -46,27 +63,71 @@ def test_compile_changes_no_number_and_follows_the_schedule_without_recompiling(
     def stays_in_place(tensor):
         return isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "_dynamo_static_input_type")
 
-    def is_gradient(tensor):
-        (agent, *_), _ = created[0]
-        networks = [part for part in vars(agent).values() if isinstance(part, torch.nn.Module)]
-        return any(tensor is weight.grad for network in networks for weight in network.parameters())
-
-    traces_adam = script.name == "dqn"  # That takes most of the time, and it is the same in every script.
-    if not traces_adam:
-        monkeypatch.setattr(torch.optim.Adam, "step", torch.compiler.disable(torch.optim.Adam.step))
     original = torch.compile
-    monkeypatch.setattr(torch, "compile", lambda function, mode=None: original(function, backend=backend))
+    monkeypatch.setattr(
+        torch, "compile", lambda function, options=None, **rest: original(function, backend=backend, **rest)
+    )
     torch.compiler.reset()
-    try:
-        compiled = repeatable_curves(script.run(**flags, compile=True)["run_dir"])
-    finally:
-        torch.compiler.set_stance("default")
+    yield traced
+    torch.compiler.set_stance("default")
+
+
+def assert_same_curves(found, expected):
+    found, expected = (repeatable_curves(result["run_dir"]) for result in (found, expected))
+    assert found.keys() == expected.keys()
+    for tag in expected:
+        assert_allclose(heights(found[tag]), heights(expected[tag]), rtol=1e-3, atol=1e-5, err_msg=tag)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@for_scripts(lambda script: not script.jax, ALL_SCRIPTS)
+@pytest.mark.slow
+def test_compile_changes_no_number_and_follows_the_schedule_without_recompiling(script, graphs, monkeypatch):
+    flags = {"total_timesteps": 160, "num_envs": 8, **script.known({"num_steps": 4, "tau": 0.1})}
+    eager = script.run(**flags)
+    calls = after_updates(script, monkeypatch, 3, lambda: script.torch.compiler.set_stance("fail_on_recompile"))
+    assert_same_curves(script.run(**flags, compile=True), eager)
     assert len(calls) > 3 and graphs
-    assert written == []
-    assert not traces_adam or any("exp_avg_sq" in code and "addcdiv_" in code for code in graphs)
-    assert eager.keys() == compiled.keys()
-    for tag in eager:
-        assert_allclose(heights(compiled[tag]), heights(eager[tag]), rtol=1e-3, atol=1e-5, err_msg=tag)
+    if not (script.recurrent or script.tensor):  # Each graph is a whole step.
+        assert all("autograd.grad" in code and "lerp_" in code for code in graphs)
+
+
+@named("dqn")
+@pytest.mark.slow
+def test_a_run_goes_on_with_its_moments_when_compile_is_turned_on_and_off(script, graphs):
+    def in_three_parts(folder, *compiled):
+        for part, compiles in enumerate(compiled, 1):
+            result = script.run(total_timesteps=64 * part, run_dir=folder, compile=compiles, learning_rate=0.02)
+        return result
+
+    assert_same_curves(in_three_parts("mixed", False, True, False), in_three_parts("eager", False, False, False))
+    assert graphs
+
+
+@named("pqn")  # Its first rates are 0.
+@pytest.mark.parametrize("edits", EDITS_THAT_BREAK_THE_GRAPH.values(), ids=list(EDITS_THAT_BREAK_THE_GRAPH))
+@pytest.mark.slow
+def test_a_step_that_is_no_single_graph_still_learns_the_same(script, edits, graphs):
+    copy = load_copy(script, "mine.py", edits)
+    assert_same_curves(*(copy.train(copy.Args(**script.flags(compile=compiles))) for compiles in (True, False)))
+    assert graphs
+
+
+@pytest.mark.slow
+def test_the_program_that_a_cpu_compiles_gives_the_eager_numbers(capfd):
+    script = Script("dqn")
+    script.torch.compiler.reset()
+    flags = {"learning_rate": 0.02, "max_grad_norm": 0.1}
+    assert_same_curves(script.run(**flags, compile=True), script.run(**flags))
+    assert "fallback" not in capfd.readouterr().err
+
+
+@pytest.mark.slow
+def test_without_a_compiler_the_flag_is_refused_in_one_line_before_any_folder():
+    words = [sys.executable, PPO.path, "--compile"]
+    done = subprocess.run(words, env=child_environment(CXX="no-such-compiler"), capture_output=True, text=True)
+    assert done.stderr == "error: --compile needs a C++ compiler. Install one, such as g++, or drop the flag.\n"
+    assert not Path("runs").exists()
 
 
 @pytest.mark.parametrize(

@@ -2,20 +2,23 @@
 
 import shutil
 
+import numpy as np
 import pytest
-from harness import SCRIPTS, repeatable_curves
+from harness import ALL_SCRIPTS, SCRIPTS, for_scripts, load_copy, named, repeatable_curves
 from numpy.testing import assert_allclose
+from test_compilation import EDITS_THAT_BREAK_THE_GRAPH, assert_same_curves
 from test_learning import learned_value
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs an NVIDIA GPU")]
-every_path = pytest.mark.parametrize(
-    ("script", "flags"),
-    [
+
+
+def every_path(scripts):
+    paths = [
         pytest.param(script, flags, id=script.name + "-compiled" * ("compile" in flags))
-        for script in SCRIPTS
+        for script in scripts
         for flags in ([{}] if script.jax else [{"cuda": True}, {"cuda": True, "compile": True}])
-    ],
-)
+    ]
+    return pytest.mark.parametrize(("script", "flags"), paths)
 
 
 @pytest.fixture(autouse=True)
@@ -41,33 +44,69 @@ def full_precision(script, monkeypatch):
         yield
 
 
-@every_path
-@pytest.mark.usefixtures("full_precision")
+@pytest.fixture
+def shared_noise(script, monkeypatch):
+    """ppo_tensor draws on its device, and a GPU's generator has another stream than a CPU's."""
+    if script.tensor:
+        torch = script.torch
+
+        def on_the_host(draw):
+            def drawing(shape, generator, device):
+                twin = twins.setdefault(generator, torch.Generator().manual_seed(generator.initial_seed()))
+                return draw(shape, generator=twin).to(device)
+
+            return drawing
+
+        twins = {}
+        for name in "rand", "randperm":
+            monkeypatch.setattr(torch, name, on_the_host(getattr(torch, name)))
+
+
+def run_on_the_cpu(script, **flags):
+    if not script.jax:
+        return script.run(**flags, cuda=False)
+    with script.module.jax.default_device("cpu"):
+        return script.run(**flags)
+
+
+@every_path(ALL_SCRIPTS)
+@pytest.mark.usefixtures("full_precision", "shared_noise")
 def test_the_gpu_gives_the_cpus_curves(script, flags):
     # A CUDA graph is replayed from the third update on. If it froze its batch or noise, the curves would part there.
     found = repeatable_curves(script.run(total_timesteps=256, **flags)["run_dir"])
-    if script.jax:
-        with script.module.jax.default_device("cpu"):
-            expected = repeatable_curves(script.run(total_timesteps=256)["run_dir"])
-    else:
-        expected = repeatable_curves(script.run(total_timesteps=256, cuda=False)["run_dir"])
+    expected = repeatable_curves(run_on_the_cpu(script, total_timesteps=256)["run_dir"])
     assert found.keys() == expected.keys()
     for tag in found:
         assert_allclose(found[tag], expected[tag], rtol=5e-3, atol=1e-4, err_msg=tag)
 
 
-@pytest.mark.parametrize("script", [script for script in SCRIPTS if not script.jax], ids=lambda script: script.name)
+@for_scripts(among=ALL_SCRIPTS)
+@pytest.mark.filterwarnings("error:.*capturable")
 def test_equal_seeds_give_equal_runs_on_the_gpu(script):
-    first, second = (repeatable_curves(script.run(total_timesteps=256, cuda=True)["run_dir"]) for _ in range(2))
+    flags = script.known({"total_timesteps": 256, "cuda": True})
+    first, second = (repeatable_curves(script.run(**flags)["run_dir"]) for _ in range(2))
     assert first == second
 
 
-@pytest.mark.parametrize("script", [script for script in SCRIPTS if not script.jax], ids=lambda script: script.name)
-@pytest.mark.filterwarnings("error:.*capturable")
-def test_an_update_that_is_not_compiled_gives_no_warning_of_graphs(script):
-    script.run(cuda=True)
-
-
-@every_path
+@every_path(SCRIPTS)
 def test_the_gpu_learns_a_probes_true_value(script, flags):
     assert_allclose(learned_value(script, **flags), 10, atol=0.4)
+
+
+@named("pqn")  # Its first rates are 0.
+@pytest.mark.parametrize("edits", EDITS_THAT_BREAK_THE_GRAPH.values(), ids=list(EDITS_THAT_BREAK_THE_GRAPH))
+def test_a_step_that_is_no_single_graph_learns_the_same_on_the_gpu(script, edits):
+    copy = load_copy(script, "mine.py", edits)
+    runs = [copy.train(copy.Args(**script.flags(cuda=True, compile=compiles))) for compiles in (True, False)]
+    assert_same_curves(*runs)
+
+
+@named("ppo", "dqn_atari", "sac", "ppo_tensor", "ppo_jax", "dqn_atari_jax", "sac_jax", "ppo_pure_jax")
+def test_a_run_goes_on_from_a_gpu_to_a_cpu_and_back(script):
+    # Each load checks that the agent gives the outputs that it was saved with.
+    flags = {"run_dir": "run", "eval_episodes": 1, "eval_max_steps": 20}
+    script.run(total_timesteps=128, **flags, **script.known({"cuda": True}))
+    run_on_the_cpu(script, total_timesteps=256, **flags)
+    result = script.run(total_timesteps=384, **flags, **script.known({"cuda": True, "compile": True}))
+    assert result["global_step"] >= 384
+    assert np.isfinite(result["eval_returns"]).all()

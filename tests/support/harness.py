@@ -146,7 +146,7 @@ class Script:
 
     def values(self, agent, observations):
         """What the agent expects from each observation: V for PPO, else Q of the greedy action."""
-        observations = observations if self.atari else np.float32(observations)
+        observations = observations if self.atari else np.float32(to_numpy(observations))
         if self.algorithm == "ppo" and self.atari:
             return self.forward(agent, "network", observations)[1]
         if self.algorithm == "ppo" and (self.xla or self.pure):
