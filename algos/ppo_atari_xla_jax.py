@@ -354,7 +354,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for atari, jax, xla: written by plainrl 0.3.0, checksum 2a2b1f4a16 ----
+# ---- Plumbing for atari, jax, xla: written by plainrl 0.3.0, checksum e1f62c7588 ----
 
 ABOVE_THE_FOLD = {} if "SCRIPT" in globals() else dict(globals())  # A reload starts with both halves' names.
 
@@ -1043,6 +1043,11 @@ class Report(NamedTuple):
     overdue: Any = False  # The env has gone on past the limit that EnvPool was given.
 
 
+def step_once(pool_step: Any, handle: Any, actions: Array) -> Any:
+    """Without the barrier, XLA on a GPU may call EnvPool again for each use of the result, and get blank frames."""
+    return jax.lax.optimization_barrier(pool_step(handle, actions))
+
+
 def tally_rollout(tally: Tally, report: Report) -> dict[int, dict[str, float]]:
     """The scalars of each finished episode, by the index of its last transition among the rollout's real ones."""
     indices = report.real.cumsum().reshape(report.real.shape) - 1
@@ -1079,7 +1084,7 @@ class XlaGames(GameEnvs):
     def advance(self, state: PoolState, actions: Array) -> tuple[PoolState, Transitions, Report]:
         """A reset step is reported as `over` if the game before it ended in its no-ops."""
         handle, lives_before = state.handle
-        handle, (observations, rewards, terminated, truncated, info) = self.pool_step(handle, actions)
+        handle, (observations, rewards, terminated, truncated, info) = step_once(self.pool_step, handle, actions)
         terminated |= truncated & lost(self.vector.pool, lives_before, info)
         carried = pick_info(info, self.info_keys, len(actions))
         transitions = Transitions(state.observations, actions, rewards, observations, terminated, truncated, carried)

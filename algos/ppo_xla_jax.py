@@ -470,7 +470,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for jax, xla: written by plainrl 0.3.0, checksum f83d2859cc ----
+# ---- Plumbing for jax, xla: written by plainrl 0.3.0, checksum 80d65cb592 ----
 
 ABOVE_THE_FOLD = {} if "SCRIPT" in globals() else dict(globals())  # A reload starts with both halves' names.
 
@@ -1271,6 +1271,11 @@ class Report(NamedTuple):
     overdue: Any = False  # The env has gone on past the limit that EnvPool was given.
 
 
+def step_once(pool_step: Any, handle: Any, actions: Array) -> Any:
+    """Without the barrier, XLA on a GPU may call EnvPool again for each use of the result, and get blank frames."""
+    return jax.lax.optimization_barrier(pool_step(handle, actions))
+
+
 def tally_rollout(tally: Tally, report: Report) -> dict[int, dict[str, float]]:
     """The scalars of each finished episode, by the index of its last transition among the rollout's real ones."""
     indices = report.real.cumsum().reshape(report.real.shape) - 1
@@ -1327,7 +1332,7 @@ class XlaEnvs(VectorEnvs):
         with jax.enable_x64(True):
             legal = self.spaces.env_actions(actions)
             legal = legal.astype(np.int32) if self.spaces.action_kind == "discrete" else legal
-            handle, (batch, rewards, terminated, truncated, info) = self.pool_step(state.handle, legal)
+            handle, (batch, rewards, terminated, truncated, info) = step_once(self.pool_step, state.handle, legal)
             observations = compiled_rows(self.spaces, batch)
             rewards = rewards.astype(np.float32)
             selected = {key: info[key].astype(np.float32) for key in self.args.log_info if key in info}

@@ -15,10 +15,8 @@ OPTIONS: dict[str, Any] = {"cuda": {"triton.cudagraphs": True}, "cpu": {"cpp_wra
 
 
 @decomposition.register_decomposition([torch.ops.aten._foreach_norm.Scalar])
-def separate_norms(tensors: list[Tensor], order: float = 2, dtype: torch.dtype | None = None) -> Any:
-    """For clipping on a CPU, where the compiled program would leave C++ for torch's own form, with a warning."""
-    if not tensors[0].is_cpu:
-        return NotImplemented
+def separate_norms(tensors: list[Tensor], order: float = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
+    """For clipping. The compiler can't fuse torch's joint form, and on a CPU it warns of that."""
     return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
 
 

@@ -17,7 +17,7 @@ from .jax_support import configure_jax
 from .pools import PoolVector, make_pool, pool_family, split_endings
 from .spaces import Spaces
 from .transitions import Transitions, pick_info
-from .xla_rollouts import PoolState, Report, tally_rollout
+from .xla_rollouts import PoolState, Report, step_once, tally_rollout
 
 
 class XlaEnvs(VectorEnvs):
@@ -55,7 +55,7 @@ class XlaEnvs(VectorEnvs):
         with jax.enable_x64(True):
             legal = self.spaces.env_actions(actions)
             legal = legal.astype(np.int32) if self.spaces.action_kind == "discrete" else legal
-            handle, (batch, rewards, terminated, truncated, info) = self.pool_step(state.handle, legal)
+            handle, (batch, rewards, terminated, truncated, info) = step_once(self.pool_step, state.handle, legal)
             observations = compiled_rows(self.spaces, batch)
             rewards = rewards.astype(np.float32)
             selected = {key: info[key].astype(np.float32) for key in self.args.log_info if key in info}

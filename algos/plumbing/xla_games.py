@@ -13,7 +13,7 @@ from .errors import explaining
 from .games import GameEnvs, began_new_game, lost
 from .jax_support import configure_jax
 from .transitions import Transitions, pick_info
-from .xla_rollouts import PoolState, Report, tally_rollout
+from .xla_rollouts import PoolState, Report, step_once, tally_rollout
 
 
 class XlaGames(GameEnvs):
@@ -31,7 +31,7 @@ class XlaGames(GameEnvs):
     def advance(self, state: PoolState, actions: Array) -> tuple[PoolState, Transitions, Report]:
         """A reset step is reported as `over` if the game before it ended in its no-ops."""
         handle, lives_before = state.handle
-        handle, (observations, rewards, terminated, truncated, info) = self.pool_step(handle, actions)
+        handle, (observations, rewards, terminated, truncated, info) = step_once(self.pool_step, handle, actions)
         terminated |= truncated & lost(self.vector.pool, lives_before, info)
         carried = pick_info(info, self.info_keys, len(actions))
         transitions = Transitions(state.observations, actions, rewards, observations, terminated, truncated, carried)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -27,6 +28,11 @@ class Report(NamedTuple):
     over: Any  # The step ended an episode.
     info: dict[str, Any]  # The --log-info values.
     overdue: Any = False  # The env has gone on past the limit that EnvPool was given.
+
+
+def step_once(pool_step: Any, handle: Any, actions: Array) -> Any:
+    """Without the barrier, XLA on a GPU may call EnvPool again for each use of the result, and get blank frames."""
+    return jax.lax.optimization_barrier(pool_step(handle, actions))
 
 
 def tally_rollout(tally: Tally, report: Report) -> dict[int, dict[str, float]]:

@@ -1,10 +1,12 @@
 """Tests that need an NVIDIA GPU. benchmark/speed/gpu.py runs them, and then times every script."""
 
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
-from harness import ALL_SCRIPTS, SCRIPTS, for_scripts, load_copy, named, repeatable_curves
+from harness import ALL_SCRIPTS, ROOT, SCRIPTS, child_environment, for_scripts, load_copy, named, repeatable_curves
 from numpy.testing import assert_allclose
 from test_compilation import EDITS_THAT_BREAK_THE_GRAPH, assert_same_curves
 from test_learning import learned_value
@@ -80,12 +82,23 @@ def test_the_gpu_gives_the_cpus_curves(script, flags):
         assert_allclose(found[tag], expected[tag], rtol=5e-3, atol=1e-4, err_msg=tag)
 
 
-@for_scripts(among=ALL_SCRIPTS)
+@for_scripts(lambda script: not (script.jax and script.atari), ALL_SCRIPTS)
 @pytest.mark.filterwarnings("error:.*capturable")
 def test_equal_seeds_give_equal_runs_on_the_gpu(script):
     flags = script.known({"total_timesteps": 256, "cuda": True})
     first, second = (repeatable_curves(script.run(**flags)["run_dir"]) for _ in range(2))
     assert first == second
+
+
+@named("dqn_atari_jax", "ppo_atari_xla_jax")
+def test_jaxs_convolutions_repeat_too_with_the_flag_that_the_manual_gives(script):
+    flag = "--xla_gpu_deterministic_ops=true"
+    assert f"XLA_FLAGS={flag}" in (ROOT / "docs/guides/gpu.md").read_text("utf-8")
+    variables = child_environment(XLA_FLAGS=flag, JAX_ENABLE_COMPILATION_CACHE="false")
+    for folder in "first", "second":
+        words = script.command(total_timesteps=256, run_dir=folder)
+        subprocess.run([sys.executable, script.path, *words], env=variables, check=True)
+    assert repeatable_curves("first") == repeatable_curves("second")
 
 
 @every_path(SCRIPTS)
