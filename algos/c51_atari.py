@@ -347,7 +347,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for atari, torch: written by plainrl 0.3.0, checksum c70db15b74 ----
+# ---- Plumbing for atari, torch: written by plainrl 0.3.0, checksum d4ccbc8399 ----
 
 ABOVE_THE_FOLD = {} if "SCRIPT" in globals() else dict(globals())  # A reload starts with both halves' names.
 
@@ -943,11 +943,24 @@ class GameEnvs(VectorEnvs):
 
 # ---- torch ----
 
+MOST_THREADS = torch.get_num_threads()  # One for each core that the process may use, unless OMP_NUM_THREADS is set.
 
-def set_up_torch(args: Any) -> torch.device:
+
+def threads_for(args: Any, input_size: int) -> int:
+    """A thread pays for its hand-overs once it has about 4 million of a layer's products to work out."""
+    flags = vars(args)
+    rollout_size = args.num_envs * flags.get("num_steps", 1)
+    batch_size = flags.get("batch_size", rollout_size // flags.get("num_minibatches", 1))
+    block_width = 2 * flags.get("critic_width", 0)  # SimbaV2's layers have as many weights as its square.
+    width = max([block_width, *flags.get("hidden_sizes", ()), *flags.get("critic_sizes", ())])
+    products = batch_size * max(width**2, 128 * input_size)  # A convolution makes about 128 for each pixel.
+    return max(1, min(products // 2**22, MOST_THREADS))
+
+
+def set_up_torch(args: Any, input_size: int = 0) -> torch.device:
     """Seed the first weights, and choose the device. All later noise comes from NumPy, as in the JAX twin."""
     torch.manual_seed(derive_seeds(args.seed, "weights")[0])
-    torch.set_num_threads(args.torch_threads)
+    torch.set_num_threads(args.torch_threads or threads_for(args, input_size))
     torch.backends.cudnn.deterministic = args.torch_deterministic
     return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
 

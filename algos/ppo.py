@@ -81,7 +81,7 @@ class Args:
     cuda: bool = True  # Use a GPU if there is one
     compile: bool = False  # Compile the update, with CUDA graphs on a GPU
     torch_deterministic: bool = True  # Keep cuDNN to its repeatable routines
-    torch_threads: Positive[int] = 1  # CPU threads. More than 1 pays only for wide networks
+    torch_threads: Positive[int | None] = None  # CPU threads (default: more for a larger update)
     # ---- End of the run flags ----
 
     critic_obs_keys: tuple[str, ...] = ()  # The parts of a Dict observation for the critic (default: --obs-keys)
@@ -291,7 +291,7 @@ class Agent:
         self.updates = 0
         self.generator = np.random.default_rng(derive_seeds(args.seed, "agent"))
         self.normalizer = Normalizer(args, spaces)
-        self.device = set_up_torch(args)
+        self.device = set_up_torch(args, spaces.observation_size)
         self.network = ActorCritic(args.hidden_sizes, spaces, args.init_log_std).to(self.device)
         self.optimizer = torch.optim.Adam(self.network.parameters(), args.learning_rate, eps=1e-5, fused=True)
         self.step = compile_step(self.descend) if args.compile else self.descend
@@ -458,7 +458,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for torch: written by plainrl 0.3.0, checksum 8a87817a14 ----
+# ---- Plumbing for torch: written by plainrl 0.3.0, checksum 5f9b693d7b ----
 
 ABOVE_THE_FOLD = {} if "SCRIPT" in globals() else dict(globals())  # A reload starts with both halves' names.
 
@@ -1226,11 +1226,24 @@ class GymnasiumEnvs(VectorEnvs):
 
 # ---- torch ----
 
+MOST_THREADS = torch.get_num_threads()  # One for each core that the process may use, unless OMP_NUM_THREADS is set.
 
-def set_up_torch(args: Any) -> torch.device:
+
+def threads_for(args: Any, input_size: int) -> int:
+    """A thread pays for its hand-overs once it has about 4 million of a layer's products to work out."""
+    flags = vars(args)
+    rollout_size = args.num_envs * flags.get("num_steps", 1)
+    batch_size = flags.get("batch_size", rollout_size // flags.get("num_minibatches", 1))
+    block_width = 2 * flags.get("critic_width", 0)  # SimbaV2's layers have as many weights as its square.
+    width = max([block_width, *flags.get("hidden_sizes", ()), *flags.get("critic_sizes", ())])
+    products = batch_size * max(width**2, 128 * input_size)  # A convolution makes about 128 for each pixel.
+    return max(1, min(products // 2**22, MOST_THREADS))
+
+
+def set_up_torch(args: Any, input_size: int = 0) -> torch.device:
     """Seed the first weights, and choose the device. All later noise comes from NumPy, as in the JAX twin."""
     torch.manual_seed(derive_seeds(args.seed, "weights")[0])
-    torch.set_num_threads(args.torch_threads)
+    torch.set_num_threads(args.torch_threads or threads_for(args, input_size))
     torch.backends.cudnn.deterministic = args.torch_deterministic
     return torch.device("cuda" if args.cuda and torch.cuda.is_available() else "cpu")
 

@@ -79,7 +79,7 @@ class TorchFlags:
 
 
 class TorchThreadFlags:
-    torch_threads: Positive[int] = 1  # CPU threads. More than 1 pays only for wide networks
+    torch_threads: Positive[int | None] = None  # CPU threads (default: more for a larger update)
 
 
 class TorchTensorFlags:

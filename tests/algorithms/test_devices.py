@@ -70,7 +70,7 @@ def test_a_torch_update_stays_on_its_device_with_one_transfer_an_array_and_no_wa
     ((_, args, spaces), _), ((_, *inputs), _) = created[0], updates[0]
 
     # Fake tensors raise where an operation mixes devices, or where the host reads a value and so waits for it.
-    monkeypatch.setattr(script.module, "set_up_torch", lambda _: torch.device("cuda", 0))
+    monkeypatch.setattr(script.module, "set_up_torch", lambda *_: torch.device("cuda", 0))
     monkeypatch.setattr(torch.nn.Module, "to", move_fake_module)
     monkeypatch.setattr(torch.Tensor, "backward", lambda _: fill_gradients(agent))
     monkeypatch.setattr(torch.backends.cudnn, "enabled", False)  # Its LSTM needs a driver.

@@ -70,3 +70,25 @@ def test_jax_gets_few_threads_for_small_networks_alone(name, flags, variables, t
 def test_envpool_gets_few_threads_for_light_envs(env_id, count, most):
     need_libraries("EGL", "OpenGL")
     assert make_pool(env_id, list(range(count)), {}).config["num_threads"] == min(most, usable_cores())
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "inputs", "threads"),
+    [
+        ("td3", {}, 17, 1),  # 128 x 128^2 is half of 2^22.
+        ("td3", {"batch_size": 256, "hidden_sizes": (64, 256)}, 17, 4),
+        ("td3", {"batch_size": 256, "hidden_sizes": (256,), "torch_threads": 3}, 17, 3),
+        ("crossq", {}, 17, 2),  # Its critics are 256 wide.
+        ("simba", {"critic_width": 512}, 17, 8),
+        ("ppo", {}, 4, 1),
+        ("ppo", {"hidden_sizes": (256,), "num_minibatches": 16}, 4, 2),  # Minibatches of 16 x 128 / 16.
+        ("dqn", {}, 3 * 84 * 84, 8),
+    ],
+)
+def test_torch_gets_more_threads_for_a_larger_update_up_to_its_cores(name, flags, inputs, threads, monkeypatch):
+    script = Script(name)
+    monkeypatch.setattr(script.module, "MOST_THREADS", 8)
+    script.set_up_torch(script.Args(**flags), inputs)
+    found = script.torch.get_num_threads()
+    script.torch.set_num_threads(1)
+    assert found == threads
