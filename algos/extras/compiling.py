@@ -11,13 +11,22 @@ from torch._inductor import cpp_builder, decomposition, exc
 from plainrl.plumbing.errors import refusal
 
 # A small network's time goes between its kernels. A GPU replays them all at once, and a CPU calls them from C++.
-OPTIONS: dict[str, Any] = {"cuda": {"triton.cudagraphs": True}, "cpu": {"cpp_wrapper": True}}
+OPTIONS: dict[str, Any] = {
+    "cuda": {"triton.cudagraphs": True, "loop_ordering_after_fusion": False},  # In some versions that pass crashes.
+    "cpu": {"cpp_wrapper": True},
+}
 
 
 @decomposition.register_decomposition([torch.ops.aten._foreach_norm.Scalar])
 def separate_norms(tensors: list[Tensor], order: float = 2, dtype: torch.dtype | None = None) -> list[Tensor]:
     """For clipping. The compiler can't fuse torch's joint form, and on a CPU it warns of that."""
     return [torch.linalg.vector_norm(tensor, order, dtype=dtype) for tensor in tensors]
+
+
+@decomposition.register_decomposition([torch.ops.aten._foreach_mul.Tensor])
+def separate_products(tensors: list[Tensor], factor: Tensor) -> list[Tensor]:
+    """So that a gradient is clipped within the kernel of its weight's step."""
+    return [tensor * factor for tensor in tensors]
 
 
 def require_compiler() -> None:
