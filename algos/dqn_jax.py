@@ -386,7 +386,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for jax: written by plainrl 0.3.0, checksum d0fc1999ce ----
+# ---- Plumbing for jax: written by plainrl 0.3.0, checksum 8b6cdaa4fa ----
 
 ABOVE_THE_FOLD = {} if "SCRIPT" in globals() else dict(globals())  # A reload starts with both halves' names.
 
@@ -1173,7 +1173,7 @@ def limit_jax_threads(batch_size: int, hidden_sizes: Sequence[int], seeds: int =
     """Handing a small layer's work to other threads costs more than it saves. JAX reads this once, as it starts."""
     products = batch_size * max(hidden_sizes, default=1) ** 2
     if products <= 256**3 and not {"NPROC", "PJRT_NPROC"} & os.environ.keys():
-        second_pays = products >= 256 * 128**2 and seeds == 1  # Seeds take a core each.
+        second_pays = products >= 128 * 256**2 and seeds == 1  # Seeds take a core each.
         os.environ["PJRT_NPROC"] = str(min(2, usable_cores()) if second_pays else 1)
         os.environ["PLAINRL_LIMITS_THREADS"] = "1"  # An env that turns out to have an image takes the limit back.
 

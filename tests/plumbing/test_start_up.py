@@ -50,6 +50,7 @@ def test_a_run_loads_no_library_that_it_does_not_use():
         ("sac_jax", {"hidden_sizes": (256, 256)}, {}, str(min(2, usable_cores()))),
         ("ppo_pure_jax", {"num_envs": 64, "num_seeds": 4}, {}, "1"),
         ("ppo_pure_jax", {}, {}, "1"),
+        ("ppo_pure_jax", {"num_envs": 64}, {}, "1"),  # 1,024 x 64^2 is a fifth slower with two.
         ("sac_jax", {}, {"PJRT_NPROC": "3"}, "3"),
         ("sac_jax", {"hidden_sizes": (1024, 1024)}, {}, None),
         ("ppo_pure_jax", {"num_envs": 4096}, {}, None),
