@@ -289,8 +289,9 @@ class RenormActor(nn.Module):
 
 
 class RenormCritics(nn.Module):
-    def __init__(self, hidden_sizes: Sequence[int], spaces: Spaces) -> None:
+    def __init__(self, hidden_sizes: Sequence[int], spaces: Spaces, output_scale: float = 1.0) -> None:
         super().__init__()
+        self.output_scale = output_scale
         encoders = [Encoder(spaces, role="critic") for _ in range(2)]
         sizes = [encoders[0].size + spaces.action_size, *hidden_sizes, 1]
         self.encoders = nn.ModuleList(encoders)
@@ -302,7 +303,7 @@ class RenormCritics(nn.Module):
         for encoder, member in zip(self.encoders, self.members):
             features, _ = encoder(observations)
             values.append(member(torch.cat([features, actions], -1), statistics)[..., 0])
-        return torch.stack(values)
+        return self.output_scale * torch.stack(values)
 
 
 class Temperature(nn.Module):
@@ -330,7 +331,9 @@ class Agent:
         self.normalizer = ReplayNormalizer(args, spaces)
         self.device = set_up_torch(args, spaces.observation_size)
         self.actor = RenormActor(args.hidden_sizes, spaces).to(self.device)
-        self.critic = RenormCritics(args.critic_sizes, spaces).to(self.device)
+        # A scaled reward is about a hundredth. At full size, the noise of a batch's statistics would drown it.
+        output_scale = 0.01 if args.norm_reward else 1.0
+        self.critic = RenormCritics(args.critic_sizes, spaces, output_scale).to(self.device)
         self.temperature = Temperature(args.alpha).to(self.device)
         betas = float(args.adam_beta1), 0.999
         self.actor_optimizer = torch.optim.Adam(self.actor.parameters(), args.learning_rate, betas, fused=True)

@@ -67,7 +67,7 @@ def by_hand(network, inputs, in_batch):
 
 
 def test_both_halves_share_one_batch_and_all_other_passes_use_the_running_statistics():
-    agent = CROSSQ.trained(learning_rate=0.01, alpha=0.3, autotune=False, gamma=0.9)
+    agent = CROSSQ.trained(learning_rate=0.01, alpha=0.3, autotune=False, gamma=0.9, norm_reward=False)
     generator = np.random.default_rng(0)
     observations = generator.normal(0, 1, (8, 3))
     following = generator.normal(2, 1, (8, 3))  # Far from the first half, so that separate passes would show.
@@ -99,3 +99,12 @@ def test_both_halves_share_one_batch_and_all_other_passes_use_the_running_statis
     expected = (0.3 * log_densities - critics(pairs, in_batch=False).min(0)).mean()
     loss, _ = agent.actor_loss(batch.observations, CROSSQ.array(noise), "batch")
     assert loss.item() == pytest.approx(expected, rel=1e-4)
+
+
+def test_with_scaled_rewards_the_noise_of_a_batch_is_smaller_than_a_reward():
+    # A steady reward is scaled to about 1 - gamma. One row's value must move by less than that with its batch.
+    agent = CROSSQ.Agent(CROSSQ.Args(cuda=False, torch_threads=1), CROSSQ.spaces(3, 1))
+    batches = np.random.default_rng(0).normal(size=(20, 256, 4))
+    batches[:, 0] = batches[0, 0]
+    values = [to_numpy(agent.critic(rows[:, :3], rows[:, 3:], "batch"))[:, 0] for rows in CROSSQ.array(batches)]
+    assert 0 < np.std(values, 0).max() < 0.01 / 3
