@@ -331,8 +331,8 @@ class Agent:
         self.normalizer = ReplayNormalizer(args, spaces)
         self.device = set_up_torch(args, spaces.observation_size)
         self.actor = RenormActor(args.hidden_sizes, spaces).to(self.device)
-        # A scaled reward is about a hundredth. At full size, the noise of a batch's statistics would drown it.
-        output_scale = 0.01 if args.norm_reward else 1.0
+        # A scaled reward is about 1 - gamma. At full size, the noise of a batch's statistics would drown it.
+        output_scale = max(1 - args.gamma, 0.01) if args.norm_reward else 1.0
         self.critic = RenormCritics(args.critic_sizes, spaces, output_scale).to(self.device)
         self.temperature = Temperature(args.alpha).to(self.device)
         betas = float(args.adam_beta1), 0.999
