@@ -48,7 +48,7 @@ def command(race: dict[str, Any], label: str, seed: int, folder: str) -> list[st
     name = label.split()[0]
     shared = {key: race[key] for key in ("env_id", "eval_frequency")} | {"eval_episodes": EVAL_EPISODES, "seed": seed}
     if name in PEERS:
-        return [*ZOO, name, json.dumps(shared), json.dumps(race["zoo"])]
+        return [*ZOO, name, json.dumps(shared), json.dumps(race["zoo"] | race["entrants"][label])]
     flags = command_line(shared | race["entrants"][label] | {"run_dir": folder})
     return [sys.executable, "-m", "plainrl.benchmark.speed.peers.plainrl_scores", name, *flags]
 
@@ -78,12 +78,13 @@ def figure(value: float) -> str:
 
 
 def table(arrivals: dict[str, list[Arrival]]) -> str:
-    """A seed that never gets there is the slowest of its median. A torch script meets SB3, and a JAX one SBX."""
+    """A seed that never gets there is the slowest of its median. A torch script meets SB3's best, a JAX one SBX's."""
     medians = {label: Arrival(*map(statistics.median, zip(*seeds))) for label, seeds in arrivals.items()}
     lines = ["| Entrant | Seconds | Each seed | Steps | Times sooner than its peer |", "|---|--:|---|--:|--:|"]
     for label, median in medians.items():
-        peer = medians.get("sbx" if "jax" in label else "sb3", NEVER)
-        comparable = label not in PEERS and NEVER not in (median, peer)
+        library = "sbx" if "jax" in label else "sb3"
+        peer = min((other for name, other in medians.items() if name.startswith(library)), default=NEVER)
+        comparable = not label.startswith(PEERS) and NEVER not in (median, peer)
         lead = f"{peer.seconds / median.seconds:.1f}" if comparable else ""
         seeds = "; ".join(figure(arrival.seconds) for arrival in arrivals[label])
         lines.append(f"| {label} | {figure(median.seconds)} | {seeds} | {figure(median.step)} | {lead} |")
@@ -99,7 +100,7 @@ def main() -> None:
         labels = [label for label in race["entrants"] if not options.only or label.split()[0] in options.only]
         if not labels:
             sys.exit(f"--only names no entrant of {title}, which has {', '.join(race['entrants'])}.")
-        if set(PEERS) & set(labels):  # With no arguments it only installs, which is no part of a race.
+        if any(label.startswith(PEERS) for label in labels):  # With no arguments it only installs.
             subprocess.run(ZOO, check=True)
         arrivals: dict[str, list[Arrival]] = {label: [] for label in labels}
         for seed in range(FIRST_SEED, FIRST_SEED + race["seeds"]):

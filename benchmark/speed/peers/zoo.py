@@ -18,9 +18,11 @@ import sys
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.noise import NormalActionNoise
 from stable_baselines3.common.vec_env import VecNormalize
 
 LIBRARIES = {"sb3": "stable_baselines3", "sbx": "sbx"}
@@ -36,7 +38,7 @@ class Evaluations(BaseCallback):
         self.count = 0
 
     def play(self) -> list[float]:
-        envs = make_vec_env(self.flags.env_id, seed=self.flags.seed + 1000)
+        envs = make_vec_env(self.flags.env_id, self.flags.eval_episodes, self.flags.seed + 1000)  # An episode each.
         if normalizer := self.model.get_vec_normalize_env():
             envs = VecNormalize(envs, training=False, norm_reward=False)
             envs.obs_rms = normalizer.obs_rms
@@ -65,6 +67,9 @@ def train(library: str, flags: SimpleNamespace, settings: dict[str, Any]) -> Non
     envs = make_vec_env(flags.env_id, settings.pop("n_envs", 1), flags.seed)
     if settings.pop("normalize", False):
         envs = VecNormalize(envs, gamma=settings.get("gamma", 0.99))
+    if deviation := settings.pop("noise_std", 0):
+        zeros = np.zeros(envs.action_space.shape or ())
+        settings["action_noise"] = NormalActionNoise(zeros, zeros + deviation)
     network = settings.get("policy_kwargs", {})
     if network.get("activation_fn") == "relu":
         module, name = RELUS[library]

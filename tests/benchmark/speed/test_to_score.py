@@ -1,6 +1,7 @@
 """The race to a score, with our own scripts. The peers are not among the project's dependencies."""
 
 import math
+import sys
 import time
 
 import pytest
@@ -33,3 +34,22 @@ def test_a_seed_that_never_arrives_counts_as_the_slowest():
         "| sb3 | 120 | 90; 120; 150 | 600 |  |",
         "| ppo_jax | never | 5; never; never | never |  |",
     ]
+
+
+def test_a_script_meets_the_best_of_its_peers_algorithms():
+    arrivals = {
+        "sac": [Arrival(10, 1)],
+        "sb3 SAC": [Arrival(90, 1)],
+        "sb3 TD3": [Arrival(60, 1)],
+        "sbx": [Arrival(5, 1)],
+    }
+    leads = [line.split("|")[-2].strip() for line in to_score.table(arrivals).splitlines()[2:]]
+    assert leads == ["6.0", "", "", ""]
+
+
+def test_the_clock_leaves_out_every_evaluation(monkeypatch):
+    claims = "print('score 1 0 1000', flush=True); input(); print('score 2 9 200', flush=True)"
+    monkeypatch.setattr(to_score, "command", lambda *_: [sys.executable, "-c", claims])
+    started = time.perf_counter()
+    arrival = to_score.run_to_score({"target": 9}, "ppo", 1)
+    assert 0 < arrival.seconds + 1200 < time.perf_counter() - started
