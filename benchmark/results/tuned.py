@@ -13,7 +13,7 @@ from plainrl.extras.presets import TUNED, settings_name
 
 # The other suites change an env's task, hold an algorithm back for a comparison, or have untuned envs.
 SOURCES = (
-    "panel", "classic-tuned", "mountain-car-best", "rainbow", "mujoco", "minatar", "pong", "pure-jax",
+    "panel", "quick", "classic-tuned", "mountain-car-best", "rainbow", "mujoco", "minatar", "pong", "pure-jax",
     "pure-jax-minatar",
 )  # fmt: skip
 LEFT_OUT = ("eval-", "torch-")  # These suit a measurement or a machine, and not an env.
