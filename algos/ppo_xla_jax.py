@@ -470,7 +470,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for jax, xla: written by plainrl 0.3.0, checksum ed48745d19 ----
+# ---- Plumbing for jax, xla: written by plainrl 0.3.0, checksum fd7038d67c ----
 
 ABOVE_THE_FOLD = {} if "SCRIPT" in globals() else dict(globals())  # A reload starts with both halves' names.
 
@@ -1297,6 +1297,13 @@ def tally_rollout(tally: Tally, report: Report) -> dict[int, dict[str, float]]:
 # ---- EnvPool inside a compiled program ----
 
 
+def move_other_threads(cores: set[int]) -> None:
+    threads = {int(task.name) for task in Path("/proc/self/task").iterdir()}
+    for thread in threads - {threading.get_native_id()}:
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(thread, cores)
+
+
 class XlaEnvs(VectorEnvs):
     """Training calls `advance` inside its program, from `state`. Evaluation calls `step` from Python."""
 
@@ -1304,6 +1311,12 @@ class XlaEnvs(VectorEnvs):
         configure_jax()
         super().__init__(args, count, *options, **keywords)
         self.state = PoolState(jnp.asarray(self.handle), jnp.asarray(self.observations), jnp.zeros(count, bool))
+        # One thread of XLA's and one of the pool's wake each other at every step, which is twice as slow across cores.
+        limited = "PLAINRL_LIMITS_THREADS" in os.environ and os.environ.get("PJRT_NPROC") == "1"
+        alone = limited and self.vector.pool.config["num_threads"] == 1
+        self.threads_take_turns = alone and sys.platform == "linux" and jax.default_backend() == "cpu"
+        if self.threads_take_turns:
+            self.callback(move_other_threads, os.sched_getaffinity(0))
 
     @classmethod
     def read_spaces(cls, args: Any, env: Any) -> Spaces:
@@ -1345,6 +1358,8 @@ class XlaEnvs(VectorEnvs):
         return PoolState(handle, observations, ended), transitions, report
 
     def episodes(self, report: Report) -> dict[int, dict[str, float]]:
+        if self.threads_take_turns:  # This thread stays free, so that Linux can lead them all to an idle core.
+            move_other_threads({psutil.Process().cpu_num()})
         require(np.isfinite(report.scores).all(), "The env gave a reward that is not finite.")
         episodes = tally_rollout(self.tally, report)
         longest = max([self.tally.lengths.max(), *(scalars["charts/episodic_length"] for scalars in episodes.values())])

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
+import sys
+import threading
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import psutil
 from jax import Array
 
 from .envs import VectorEnvs
@@ -20,6 +26,13 @@ from .transitions import Transitions, pick_info
 from .xla_rollouts import PoolState, Report, step_once, tally_rollout
 
 
+def move_other_threads(cores: set[int]) -> None:
+    threads = {int(task.name) for task in Path("/proc/self/task").iterdir()}
+    for thread in threads - {threading.get_native_id()}:
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(thread, cores)
+
+
 class XlaEnvs(VectorEnvs):
     """Training calls `advance` inside its program, from `state`. Evaluation calls `step` from Python."""
 
@@ -27,6 +40,12 @@ class XlaEnvs(VectorEnvs):
         configure_jax()
         super().__init__(args, count, *options, **keywords)
         self.state = PoolState(jnp.asarray(self.handle), jnp.asarray(self.observations), jnp.zeros(count, bool))
+        # One thread of XLA's and one of the pool's wake each other at every step, which is twice as slow across cores.
+        limited = "PLAINRL_LIMITS_THREADS" in os.environ and os.environ.get("PJRT_NPROC") == "1"
+        alone = limited and self.vector.pool.config["num_threads"] == 1
+        self.threads_take_turns = alone and sys.platform == "linux" and jax.default_backend() == "cpu"
+        if self.threads_take_turns:
+            self.callback(move_other_threads, os.sched_getaffinity(0))
 
     @classmethod
     def read_spaces(cls, args: Any, env: Any) -> Spaces:
@@ -68,6 +87,8 @@ class XlaEnvs(VectorEnvs):
         return PoolState(handle, observations, ended), transitions, report
 
     def episodes(self, report: Report) -> dict[int, dict[str, float]]:
+        if self.threads_take_turns:  # This thread stays free, so that Linux can lead them all to an idle core.
+            move_other_threads({psutil.Process().cpu_num()})
         require(np.isfinite(report.scores).all(), "The env gave a reward that is not finite.")
         episodes = tally_rollout(self.tally, report)
         longest = max([self.tally.lengths.max(), *(scalars["charts/episodic_length"] for scalars in episodes.values())])

@@ -5,6 +5,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import psutil
 import pytest
 from harness import PPO, Script, need_libraries, repeatable_curves
 
@@ -93,3 +95,27 @@ def test_torch_gets_more_threads_for_a_larger_update_up_to_its_cores(name, flags
     found = script.torch.get_num_threads()
     script.torch.set_num_threads(1)
     assert found == threads
+
+
+@pytest.mark.skipif(sys.platform != "linux" or len(os.sched_getaffinity(0)) < 2, reason="Needs two cores on Linux.")
+@pytest.mark.parametrize(
+    ("command", "pool_threads", "gathered"), [(True, 1, True), (True, 2, False), (False, 1, False)]
+)
+def test_threads_that_take_turns_share_a_core_until_the_run_ends(command, pool_threads, gathered, monkeypatch):
+    need_libraries("EGL", "OpenGL")
+    script = Script("ppo_xla_jax")
+    args = script.args(env_kwargs={"num_threads": pool_threads})
+    monkeypatch.setattr(os, "environ", {})
+    if command:
+        script.set_up_command(args)
+    cores = os.sched_getaffinity(0)
+
+    def others():
+        threads = {thread.id for thread in psutil.Process().threads()} - {os.getpid()}
+        return {frozenset(os.sched_getaffinity(thread)) for thread in threads}
+
+    with script.Envs(args, 2, "training") as envs:
+        envs.episodes(script.Report(np.ones((1, 2), bool), np.ones((1, 2)), np.zeros((1, 2), bool), {}))
+        assert [len(allowed) for allowed in others()] == [1 if gathered else len(cores)]
+        assert os.sched_getaffinity(0) == cores
+    assert others() == {frozenset(cores)}
