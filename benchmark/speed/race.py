@@ -8,7 +8,6 @@ steady rates, in less time.
 
 import dataclasses
 import json
-import math
 import os
 import statistics
 import subprocess
@@ -47,9 +46,8 @@ class Options:
 class Timing(NamedTuple):
     steps_per_second: float
     seconds: float
-    start_up: float  # Seconds that the steady rate doesn't explain: imports, compiling, warm-up, evaluation and exit.
+    start_up: float  # Seconds that the steady rate doesn't explain: imports, compiling, warm-up and exit.
     peak_megabytes: float
-    eval_return: float
 
 
 def command(name: str, algorithm: str, flags: dict[str, Any], folder: str) -> list[str]:
@@ -105,8 +103,7 @@ def time_once(algorithm: str, name: str, cores: int | None = 1, cache: str | Non
 
     steady_steps = result["global_step"] - flags.get("learning_starts", 0)
     start_up = seconds - steady_steps / result["sps"]
-    eval_return = statistics.fmean(result.get("eval_returns") or [math.nan])
-    return Timing(result["sps"], seconds, start_up, peak_megabytes, eval_return)
+    return Timing(result["sps"], seconds, start_up, peak_megabytes)
 
 
 def median_timing(turns: list[Timing]) -> Timing:
@@ -124,8 +121,6 @@ def table_row(label: str, turns: list[Timing], baseline_rates: dict[str, float])
     row["Peak MB"] = f"{median.peak_megabytes:,.0f}"
     seconds = [turn.seconds for turn in turns]
     row["Whole command, s"] = f"{median.seconds:.1f} ({min(seconds):.1f}-{max(seconds):.1f})"
-    if not math.isnan(median.eval_return):
-        row["Evaluations"] = ", ".join(f"{turn.eval_return:.0f}" for turn in turns)
     return row
 
 

@@ -41,7 +41,6 @@ DEFAULTS = {
     "gae_lambda": 0.95,
     "eval_episodes": 0,
     "norm_obs": False,
-    "zoo_schedules": False,
     "turns": False,
 }
 LIBRARIES = {"sb3": "stable_baselines3", "sbx": "sbx"}
@@ -77,20 +76,16 @@ def make_envs(flags: SimpleNamespace) -> Any:
 
 
 def ppo_settings(flags: SimpleNamespace) -> dict[str, Any]:
-    fixed = {
+    return {
         "n_steps": flags.num_steps,
         "batch_size": flags.num_envs * flags.num_steps // flags.num_minibatches,
         "n_epochs": flags.update_epochs,
         "ent_coef": flags.ent_coef,
         "gamma": flags.gamma,
         "gae_lambda": flags.gae_lambda,
+        "learning_rate": flags.learning_rate,
+        "clip_range_vf": CLIP_RANGE,
     }
-    if flags.zoo_schedules:
-        return fixed | {
-            "learning_rate": lambda remaining: remaining * flags.learning_rate,
-            "clip_range": lambda remaining: remaining * CLIP_RANGE,
-        }
-    return fixed | {"learning_rate": flags.learning_rate, "clip_range_vf": CLIP_RANGE}
 
 
 def settings(algorithm: str, flags: SimpleNamespace, envs: Any) -> dict[str, Any]:

@@ -29,6 +29,11 @@ LIBRARIES = {"sb3": "stable_baselines3", "sbx": "sbx"}
 RELUS = {"sb3": ("torch.nn", "ReLU"), "sbx": ("flax.linen", "relu")}
 
 
+def make_envs(env_id: str, count: int, seed: int) -> Any:
+    """With the default render mode, LunarLander would simulate its exhaust, which makes a step several times slower."""
+    return make_vec_env(env_id, count, seed, env_kwargs={"render_mode": None})
+
+
 class Evaluations(BaseCallback):
     """Between an update and the next rollout, as ours are, and at the end."""
 
@@ -38,7 +43,7 @@ class Evaluations(BaseCallback):
         self.count = 0
 
     def play(self) -> list[float]:
-        envs = make_vec_env(self.flags.env_id, self.flags.eval_episodes, self.flags.seed + 1000)  # An episode each.
+        envs = make_envs(self.flags.env_id, self.flags.eval_episodes, self.flags.seed + 1000)  # An episode each.
         if normalizer := self.model.get_vec_normalize_env():
             envs = VecNormalize(envs, training=False, norm_reward=False)
             envs.obs_rms = normalizer.obs_rms
@@ -64,7 +69,7 @@ class Evaluations(BaseCallback):
 def train(library: str, flags: SimpleNamespace, settings: dict[str, Any]) -> None:
     learner = getattr(importlib.import_module(LIBRARIES[library]), settings.pop("algorithm"))
     budget = settings.pop("n_timesteps")
-    envs = make_vec_env(flags.env_id, settings.pop("n_envs", 1), flags.seed)
+    envs = make_envs(flags.env_id, settings.pop("n_envs", 1), flags.seed)
     if settings.pop("normalize", False):
         envs = VecNormalize(envs, gamma=settings.get("gamma", 0.99))
     if deviation := settings.pop("noise_std", 0):
