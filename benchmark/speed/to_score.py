@@ -28,6 +28,7 @@ PEERS = "sb3", "sbx"
 ZOO = ["uv", "run", "--quiet", "--compile-bytecode", "--script", str(HERE / "peers/zoo.py")]
 EVAL_EPISODES = 10
 FIRST_SEED = 701  # No setting was chosen on these.
+SECONDS_ALLOWED = 750  # A cheetah that runs on its back would otherwise hold the race up for hours.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,8 +65,11 @@ def run_to_score(race: dict[str, Any], label: str, seed: int) -> Arrival:
                 if line.startswith("score "):
                     step, score, evaluation_seconds = map(float, line.split()[1:])
                     started += evaluation_seconds
+                    seconds = time.perf_counter() - started
+                    if seconds > SECONDS_ALLOWED:
+                        return NEVER
                     if score >= race["target"]:
-                        return Arrival(time.perf_counter() - started, step)
+                        return Arrival(seconds, step)
                     process.stdin.write("\n")
         if process.returncode:
             errors.seek(0)
