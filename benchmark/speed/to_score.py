@@ -28,7 +28,7 @@ PEERS = "sb3", "sbx"
 ZOO = ["uv", "run", "--quiet", "--compile-bytecode", "--script", str(HERE / "peers/zoo.py")]
 EVAL_EPISODES = 10
 FIRST_SEED = 701  # No setting was chosen on these.
-SECONDS_ALLOWED = 750  # A cheetah that runs on its back would otherwise hold the race up for hours.
+SECONDS_ALLOWED = 750  # After these a seed has lost. A cheetah on its back would hold the race up for hours.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,17 +81,24 @@ def figure(value: float) -> str:
     return "never" if math.isinf(value) else f"{value:,.0f}"
 
 
+def lead(ours: Arrival, peers: list[Arrival]) -> str:
+    """Beside a peer that never gets there, only a lower bound is known."""
+    if ours == NEVER or not peers:
+        return ""
+    best = min(peers)
+    return f"over {SECONDS_ALLOWED / ours.seconds:.1f}" if best == NEVER else f"{best.seconds / ours.seconds:.1f}"
+
+
 def table(arrivals: dict[str, list[Arrival]]) -> str:
     """A seed that never gets there is the slowest of its median. A torch script meets SB3's best, a JAX one SBX's."""
     medians = {label: Arrival(*map(statistics.median, zip(*seeds))) for label, seeds in arrivals.items()}
     lines = ["| Entrant | Seconds | Each seed | Steps | Times sooner than its peer |", "|---|--:|---|--:|--:|"]
     for label, median in medians.items():
         library = "sbx" if "jax" in label else "sb3"
-        peer = min((other for name, other in medians.items() if name.startswith(library)), default=NEVER)
-        comparable = not label.startswith(PEERS) and NEVER not in (median, peer)
-        lead = f"{peer.seconds / median.seconds:.1f}" if comparable else ""
+        peers = [other for name, other in medians.items() if name.startswith(library)]
+        times = "" if label.startswith(PEERS) else lead(median, peers)
         seeds = "; ".join(figure(arrival.seconds) for arrival in arrivals[label])
-        lines.append(f"| {label} | {figure(median.seconds)} | {seeds} | {figure(median.step)} | {lead} |")
+        lines.append(f"| {label} | {figure(median.seconds)} | {seeds} | {figure(median.step)} | {times} |")
     return "\n".join(lines)
 
 

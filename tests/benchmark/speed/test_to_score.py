@@ -47,6 +47,17 @@ def test_a_script_meets_the_best_of_its_peers_algorithms():
     assert leads == ["6.0", "", "", ""]
 
 
+def test_a_peer_that_never_arrives_gives_a_lower_bound_and_one_that_did_not_race_gives_none():
+    arrivals = {"sac": [Arrival(50, 1)], "sb3": [NEVER], "sac_jax": [Arrival(5, 1)]}
+    leads = [line.split("|")[-2].strip() for line in to_score.table(arrivals).splitlines()[2:]]
+    assert leads == ["over 15.0", "", ""]
+
+
+def test_a_score_after_the_allowed_seconds_is_a_loss(monkeypatch):
+    monkeypatch.setattr(to_score, "SECONDS_ALLOWED", 0)
+    assert to_score.run_to_score(RACE | {"target": 5}, "ppo", 1) == NEVER
+
+
 def test_the_clock_leaves_out_every_evaluation(monkeypatch):
     claims = "print('score 1 0 1000', flush=True); input(); print('score 2 9 200', flush=True)"
     monkeypatch.setattr(to_score, "command", lambda *_: [sys.executable, "-c", claims])
