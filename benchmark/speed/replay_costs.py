@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 
 from plainrl import rainbow
-from plainrl.extras.images import ImageSpaces, image_replay
+from plainrl.extras.images import image_replay, image_spaces
 from plainrl.plumbing.spaces import Spaces
 from plainrl.plumbing.transitions import Transitions
 
@@ -35,9 +35,10 @@ def image_gigabytes(steps: int, shape: tuple[int, int, int]) -> float:
     env = SimpleNamespace(
         observation_space=gym.spaces.Box(0, 255, shape, np.uint8), action_space=gym.spaces.Discrete(2)
     )
-    spaces = ImageSpaces(Spaces(env), "cnn")
+    args = rainbow.Args(buffer_size=steps, total_timesteps=steps)
+    spaces = image_spaces(args, Spaces(env))
     before = psutil.Process().memory_info().rss
-    replay = image_replay(rainbow.Args(buffer_size=steps, total_timesteps=steps), spaces)
+    replay = image_replay(args, spaces)
     zero = np.zeros(1, bool)
     observation = generator.integers(256, size=(1, spaces.observation_size), dtype=np.uint8)
     for _ in range(steps):
