@@ -49,7 +49,8 @@ def command(race: dict[str, Any], label: str, seed: int, folder: str) -> list[st
     name = label.split()[0]
     shared = {key: race[key] for key in ("env_id", "eval_frequency")} | {"eval_episodes": EVAL_EPISODES, "seed": seed}
     if name in PEERS:
-        return [*ZOO, name, json.dumps(shared), json.dumps(race["zoo"] | race["entrants"][label])]
+        zoo = {} if label.endswith(" defaults") else race["zoo"]
+        return [*ZOO, name, json.dumps(shared), json.dumps(zoo | race["entrants"][label])]
     flags = command_line(shared | race["entrants"][label] | {"run_dir": folder})
     return [sys.executable, "-m", "plainrl.benchmark.speed.peers.plainrl_scores", name, *flags]
 
@@ -57,6 +58,7 @@ def command(race: dict[str, Any], label: str, seed: int, folder: str) -> list[st
 def run_to_score(race: dict[str, Any], label: str, seed: int) -> Arrival:
     with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as errors:
         words = command(race, label, seed, folder)
+        scores = []
         started = time.perf_counter()
         streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
         with subprocess.Popen(words, text=True, bufsize=1, **streams) as process:  # Closing its stdin ends it.
@@ -66,14 +68,16 @@ def run_to_score(race: dict[str, Any], label: str, seed: int) -> Arrival:
                     step, score, evaluation_seconds = map(float, line.split()[1:])
                     started += evaluation_seconds
                     seconds = time.perf_counter() - started
+                    scores.append(score)
                     if seconds > SECONDS_ALLOWED:
-                        return NEVER
+                        break
                     if score >= race["target"]:
                         return Arrival(seconds, step)
                     process.stdin.write("\n")
         if process.returncode:
             errors.seek(0)
             sys.exit(f"{label} failed:\n{errors.read()}")
+    print(f"{label}, seed {seed}, fell short with {[round(score) for score in scores]}", file=sys.stderr)
     return NEVER
 
 

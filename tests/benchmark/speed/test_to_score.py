@@ -1,5 +1,6 @@
 """The race to a score, with our own scripts. The peers are not among the project's dependencies."""
 
+import json
 import math
 import sys
 import time
@@ -64,3 +65,16 @@ def test_the_clock_leaves_out_every_evaluation(monkeypatch):
     started = time.perf_counter()
     arrival = to_score.run_to_score({"target": 9}, "ppo", 1)
     assert 0 < arrival.seconds + 1200 < time.perf_counter() - started
+
+
+def test_a_seed_that_falls_short_shows_its_scores(monkeypatch, capsys):
+    claims = "print('score 1 3.2 0', flush=True); input(); print('score 2 8 0', flush=True); input()"
+    monkeypatch.setattr(to_score, "command", lambda *_: [sys.executable, "-c", claims])
+    assert to_score.run_to_score({"target": 9}, "ppo", 1) == NEVER
+    assert capsys.readouterr().err == "ppo, seed 1, fell short with [3, 8]\n"
+
+
+def test_a_peer_has_the_zoos_settings_unless_it_races_with_its_defaults():
+    race = RACE | {"zoo": {"gamma": 0.5}, "entrants": {"sb3": {"n_envs": 2}, "sb3 defaults": {"n_envs": 2}}}
+    settings = [json.loads(to_score.command(race, label, 1, "")[-1]) for label in race["entrants"]]
+    assert settings == [{"gamma": 0.5, "n_envs": 2}, {"n_envs": 2}]
