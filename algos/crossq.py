@@ -481,7 +481,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for torch: written by plainrl 0.3.0, checksum 7acf525153 ----
+# ---- Plumbing for torch: written by plainrl 0.3.0, checksum aaf9eb7234 ----
 
 ABOVE_THE_FOLD = {} if "SCRIPT" in globals() else dict(globals())  # A reload starts with both halves' names.
 
@@ -2341,13 +2341,14 @@ class Envs(GymnasiumEnvs):
 
 
 SCRIPT = sys.modules[__name__]  # Through this, the plumbing gets at `Args`, `Agent`, `Envs` and `train`.
-if hasattr(SCRIPT, "extend_envs"):  # The upper half runs first, so only a function there can subclass `Envs`.
-    vars(SCRIPT)["Envs"] = SCRIPT.extend_envs(Envs)
+if "extend_envs" in globals():  # The upper half runs first, so only a function there can subclass `Envs`.
+    globals()["Envs"] = globals()["extend_envs"](Envs)
 Run = functools.partial(ScriptRun, SCRIPT)
 evaluate = functools.partial(play_episodes, SCRIPT)
 load_agent = functools.partial(restore_agent, SCRIPT)
 load_policy = functools.partial(restore_policy, SCRIPT)
 main = functools.partial(run_command, SCRIPT)
+vars(SCRIPT).update(globals())  # cProfile may run a file outside the module that bears its name.
 if SHADOWED := ", ".join(name for name, value in ABOVE_THE_FOLD.items() if globals()[name] is not value):
     sys.exit(f"error: {__file__} has {SHADOWED} below its fold too. Rename yours, or run plainrl refresh to use it.")
 

@@ -1,6 +1,7 @@
 """What a command loads, caches and takes of the machine, by default."""
 
 import os
+import pstats
 import subprocess
 import sys
 from pathlib import Path
@@ -119,3 +120,15 @@ def test_threads_that_take_turns_share_a_core_until_the_run_ends(command, pool_t
         assert [len(allowed) for allowed in others()] == [1 if gathered else len(cores)]
         assert os.sched_getaffinity(0) == cores
     assert others() == {frozenset(cores)}
+
+
+@pytest.mark.slow
+def test_a_copy_runs_under_cprofile_with_its_own_envs():
+    extension = "def extend_envs(base):\n    class Mine(base):\n        def step(self, actions):\n"
+    extension += "            return super().step(actions)\n\n    return Mine\n\n\n"
+    upper, lower = PPO.path.read_text("utf-8").split("# ---- Plumbing for")
+    Path("mine.py").write_text(f"{upper}{extension}# ---- Plumbing for{lower}", "utf-8")
+    words = PPO.command(total_timesteps=64, num_envs=2, num_steps=16, eval_episodes=0)
+    subprocess.run([sys.executable, "-m", "cProfile", "-o", "profile", "mine.py", *words], check=True)
+    calls = {(line, name): row[0] for (_, line, name), row in pstats.Stats("profile").stats.items()}
+    assert calls[upper.count("\n") + 3, "step"] == 64 / 2

@@ -15,10 +15,11 @@ ENVS = [
 ]
 NAMES = """\
 SCRIPT = sys.modules[__name__]  # Through this, the plumbing gets at `Args`, `Agent`, `Envs` and `train`.
-if hasattr(SCRIPT, "extend_envs"):  # The upper half runs first, so only a function there can subclass `Envs`.
-    vars(SCRIPT)["Envs"] = SCRIPT.extend_envs(Envs)
+if "extend_envs" in globals():  # The upper half runs first, so only a function there can subclass `Envs`.
+    globals()["Envs"] = globals()["extend_envs"](Envs)
 {}
 main = functools.partial(run_command, SCRIPT)
+vars(SCRIPT).update(globals())  # cProfile may run a file outside the module that bears its name.
 """
 # The names that it binds to a function of the plumbing, and those that a word changes or adds.
 PARTS = {
