@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 
 from plainrl import rainbow
-from plainrl.extras.images import image_replay, image_spaces
+from plainrl.extras.images import ImageSpaces, image_replay, image_spaces
 from plainrl.plumbing.spaces import Spaces
 from plainrl.plumbing.transitions import Transitions
 
@@ -37,6 +37,7 @@ def image_gigabytes(steps: int, shape: tuple[int, int, int]) -> float:
     )
     args = rainbow.Args(buffer_size=steps, total_timesteps=steps)
     spaces = image_spaces(args, Spaces(env))
+    assert isinstance(spaces, ImageSpaces)
     before = psutil.Process().memory_info().rss
     replay = image_replay(args, spaces)
     zero = np.zeros(1, bool)
