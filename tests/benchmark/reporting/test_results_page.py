@@ -74,9 +74,4 @@ def test_each_archived_run_is_on_the_page_and_had_its_suites_settings():
             cell = cells[variant, env]
             assert (seed in cell.seeds, entry["script"]) == (True, cell.script.stem)
             wanted = {flag.replace("-", "_"): setting.value for flag, setting in cell.settings.items()}
-            wanted |= (
-                {"eval_env_kwargs": json.dumps(wanted["eval_env_kwargs"], sort_keys=True)}
-                if "eval_env_kwargs" in wanted
-                else {}
-            )
             assert {flag: entry["args"].get(flag, value) for flag, value in wanted.items()} == wanted, (path, variant)
