@@ -264,7 +264,7 @@ def train(args: Args) -> dict[str, Any]:
         return run.finish(global_step)
 
 
-# ---- Plumbing for atari, torch: written by plainrl 0.3.0, checksum 0feab14c23 ----
+# ---- Plumbing for atari, torch: written by plainrl 0.3.0, checksum 1a1e00f3cf ----
 
 ABOVE_THE_FOLD = {} if "SCRIPT" in globals() else dict(globals())  # A reload starts with both halves' names.
 
@@ -709,7 +709,8 @@ def make_pool(env_id: str, seeds: list[int], options: dict[str, Any]) -> Any:
         options["max_episode_steps"] = spare
     warnings.filterwarnings("ignore", ".*Box (low|high)'s precision lowered")  # EnvPool's spaces set this off.
     fault = f"Can't make {env_id}: check --env-kwargs, or use another env."
-    with explaining(fault, TypeError, ValueError, RuntimeError, flags=("env_kwargs",)):
+    lacking = explaining(f"{env_id} needs a library that won't load.", ImportError)
+    with lacking, explaining(fault, TypeError, ValueError, RuntimeError, flags=("env_kwargs",)):
         pool = import_envpool().make_gymnasium(pool_id(env_id), num_envs=len(seeds), seed=seeds, **options)
     players = pool.config["max_num_players"]
     require(players == 1, f"{env_id} has {players} players, and these agents play alone. Use another env.", "env_id")

@@ -1,6 +1,7 @@
 """Bad input ends in a short message that names the cause, and nothing is lost or left behind."""
 
 import functools
+import os
 import shutil
 import subprocess
 import sys
@@ -176,3 +177,16 @@ def test_only_the_named_kinds_of_exception_are_explained():
         raise KeyError("a")
     with pytest.raises(IndexError), explaining("Why.", KeyError):
         raise IndexError
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the library's name is Linux's")
+def test_an_env_that_lacks_a_system_library_is_refused_in_one_line():
+    need_libraries("EGL", "OpenGL")
+    Path("libQt5Gui.so.5").touch()  # The loader finds this before the system's, and can't use it.
+    flags = PPO.command(env_id="MazeEasy-v0", env_backend="envpool")
+    variables = os.environ | {"LD_LIBRARY_PATH": str(Path.cwd())}
+    ended = subprocess.run([sys.executable, PPO.path, *flags], env=variables, capture_output=True, text=True)
+    (line,) = ended.stderr.splitlines()
+    assert ended.returncode == 1
+    assert "MazeEasy-v0 needs a library" in line
+    assert "Qt 5" in line
