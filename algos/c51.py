@@ -44,6 +44,7 @@ class Args:
     batch_size: Positive[int] = 64  # Transitions in a batch
     learning_rate: float = 2e-3  # Adam's step size
     anneal_lr: bool = True  # Lower the learning rate linearly to 0 over the budget
+    adam_epsilon: Positive[float] = 1e-8  # The paper's 0.01 / batch size is steadier at a constant learning rate
     max_grad_norm: Positive[float] = 10.0  # Longer gradients are scaled down to this
     gamma: ZeroToOne = 0.99  # Discount factor
     target_network_frequency: Positive[int] = 400  # Transitions between moves of the target
@@ -320,7 +321,9 @@ class Agent:
         self.device = set_up_torch(args, spaces.observation_size)
         self.network = DistributionNetwork(args, spaces).to(self.device)
         self.target = copy.deepcopy(self.network)
-        self.optimizer = torch.optim.Adam(self.network.parameters(), args.learning_rate, fused=True)
+        self.optimizer = torch.optim.Adam(
+            self.network.parameters(), args.learning_rate, eps=args.adam_epsilon, fused=True
+        )
         self.step = compile_step(self.descend) if args.compile else self.descend
 
     def act(self, observations: np.ndarray, epsilon: float = 0.0, explore: bool = False) -> np.ndarray:

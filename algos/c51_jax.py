@@ -46,6 +46,7 @@ class Args:
     batch_size: Positive[int] = 64  # Transitions in a batch
     learning_rate: float = 2e-3  # Adam's step size
     anneal_lr: bool = True  # Lower the learning rate linearly to 0 over the budget
+    adam_epsilon: Positive[float] = 1e-8  # The paper's 0.01 / batch size is steadier at a constant learning rate
     max_grad_norm: Positive[float] = 10.0  # Longer gradients are scaled down to this
     gamma: ZeroToOne = 0.99  # Discount factor
     target_network_frequency: Positive[int] = 400  # Transitions between moves of the target
@@ -314,7 +315,7 @@ class Agent:
         self.action_values = jax.jit(self.network.apply)
 
     def optimizer(self, learning_rate: float) -> optax.GradientTransformation:
-        adam = optax.adam(learning_rate)
+        adam = optax.adam(learning_rate, eps=self.args.adam_epsilon)
         return optax.chain(optax.clip_by_global_norm(self.args.max_grad_norm), adam)
 
     def act(self, observations: np.ndarray, epsilon: float = 0.0, explore: bool = False) -> np.ndarray:

@@ -100,6 +100,25 @@ def test_the_target_moves_by_tau(script, tau):
         assert_allclose(new, (1 - tau) * old + tau * online, atol=1e-7)
 
 
+@named("c51", "c51_jax")
+def test_adams_first_step_follows_its_epsilon(script):
+    from jax import tree
+
+    def first_step(epsilon):
+        flags = {"learning_starts": 32, "train_frequency": 4, "total_timesteps": 36, "gradient_steps": 1}
+        agent = script.trained(adam_epsilon=epsilon, learning_rate=1, anneal_lr=False, **flags)
+        assert agent.updates == 1
+        untrained = script.Agent(agent.args, agent.spaces)
+        after, before = (tree.leaves(owner.state()["learner"]["network"]) for owner in (agent, untrained))
+        return np.concatenate([(old - new).ravel() for old, new in zip(before, after)])
+
+    # The step is g / (|g| + epsilon), so one epsilon's gives the gradient, and that gives another's.
+    step = first_step(1.0)
+    gradient = step / (1 - abs(step))
+    assert abs(gradient).max() > 0.01
+    assert_allclose(first_step(0.01), gradient / (abs(gradient) + 0.01), atol=1e-4)
+
+
 @named("dqn", "c51", "sarsa")
 def test_epsilon_follows_its_flags(script, monkeypatch):
     steps = spy(monkeypatch, script.Envs, "step")
