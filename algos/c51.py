@@ -44,7 +44,7 @@ class Args:
     batch_size: Positive[int] = 64  # Transitions in a batch
     learning_rate: float = 2e-3  # Adam's step size
     anneal_lr: bool = True  # Lower the learning rate linearly to 0 over the budget
-    adam_epsilon: Positive[float] = 1e-8  # The paper's 0.01 / batch size is steadier at a constant learning rate
+    adam_epsilon: Positive[float] = 1e-8  # The paper has 0.01 / batch size
     max_grad_norm: Positive[float] = 10.0  # Longer gradients are scaled down to this
     gamma: ZeroToOne = 0.99  # Discount factor
     target_network_frequency: Positive[int] = 400  # Transitions between moves of the target
